@@ -1,0 +1,1 @@
+"""The public functions: they check input and attach the reports."""

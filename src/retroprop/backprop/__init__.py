@@ -1,0 +1,1 @@
+"""The two ways to a gradient, and the checker that compares them."""

@@ -1,0 +1,1 @@
+"""The book's data and experiments, one file a chapter."""

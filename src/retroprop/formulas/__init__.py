@@ -1,0 +1,1 @@
+"""Each formula once, in torch operations, with its hand-derived derivative beside it."""

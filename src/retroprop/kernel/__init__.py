@@ -1,0 +1,1 @@
+"""The delta rule, compiled for one shape of network."""

@@ -1,0 +1,1 @@
+"""A user's own table: reading it, preparing its columns, and the estimators."""
