@@ -1,0 +1,31 @@
+"""Writing CSV that is safe to open in a spreadsheet."""
+
+import csv
+from typing import TextIO
+
+import numpy as np
+import pandas as pd
+from pandas.api.types import is_numeric_dtype
+
+from retroprop.tables.cells import TEXT
+from retroprop.tables.numerals import NUMERAL
+
+_ROWS_AT_ONCE = 50_000
+
+
+def write_csv(frame: pd.DataFrame, stream: TextIO) -> None:
+    """Write a header and the rows, without the index. Text that would run as a formula gets a leading `'`."""
+    writer = csv.writer(stream, lineterminator="\n")
+    writer.writerow(_fields(pd.Series([str(name) for name in frame.columns], dtype=TEXT)))
+    for start in range(0, len(frame), _ROWS_AT_ONCE):
+        rows = frame.iloc[start : start + _ROWS_AT_ONCE]
+        writer.writerows(zip(*(_fields(cells) for _, cells in rows.items()), strict=True))
+
+
+def _fields(cells: pd.Series) -> list[str]:
+    if is_numeric_dtype(cells):
+        return np.where(cells.isna(), "", cells.astype(str)).tolist()
+    # The writer leaves a lone carriage return unquoted, and it would start a new row.
+    text = cells.astype(TEXT).fillna("").str.replace(r"\r\n?", "\n", regex=True)
+    formula = text.str.match(r"\s*[-+=@]") & ~text.str.fullmatch(f"(?:[-+]|{NUMERAL})")
+    return text.mask(formula, "'" + text).tolist()
