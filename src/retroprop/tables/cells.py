@@ -33,12 +33,12 @@ def sample(text: pd.Series) -> pd.Series:
 
 
 def label_keys(text: pd.Series) -> pd.Series:
-    """One spelling for labels that differ in case, spacing, Unicode form or a final `.0`; "" if missing."""
+    """One key for labels that differ in case, spacing, Unicode form or a final `.` or `.0`; "" if missing."""
     keys = text.str.lower()
     if keys.str.contains(r"[^ -~]").any():
         keys = text.str.normalize("NFKC").str.casefold().astype(TEXT)
     keys = keys.str.replace(r"\s+", " ", regex=True).str.replace(r"^(-?\d+)\.0+$", r"\1", regex=True)
-    return keys.mask(keys.isin(MISSING), "")
+    return keys.mask(keys.isin(MISSING), "").str.replace(r"([a-z])\.$", r"\1", regex=True)
 
 
 def cell_error(cells: pd.Series, wrong: np.ndarray | pd.Series, problem: str) -> ValueError:

@@ -170,7 +170,7 @@ def _read_dates(cells: pd.Series) -> tuple[Column, str]:
 
 def _read_categories(cells: pd.Series, *, asked: bool) -> tuple[Column, str]:
     name, (positions, keys) = str(cells.name), _category_keys(cells)
-    counts = pd.Series(np.bincount(positions)).groupby(keys).sum()
+    counts = pd.Series(np.bincount(positions)).groupby(keys.array).sum()
     missing = int(counts.get("", 0))
     counts = counts.drop("", errors="ignore")
     if counts.empty:
@@ -179,10 +179,10 @@ def _read_categories(cells: pd.Series, *, asked: bool) -> tuple[Column, str]:
     if mostly_distinct and len(counts) >= 20 and not asked:
         return Column(name, "ignored", "identifier or free text"), ""
     kept = counts.sort_values(ascending=False, kind="stable").index[: limits.MAX_LEVELS - bool(missing)]
-    detail = f"{len(counts):,} value{'s' * (len(counts) > 1)}: " + ", ".join(key[:20] for key in kept[:3])
-    detail += ", ..." * (len(kept) > 3) + f"; the {len(counts) - len(kept):,} rarest pooled" * (
-        len(kept) < len(counts)
-    )
+    examples = ", ".join(keys.index[keys == key][0][:20] for key in kept[:3]) + ", ..." * (len(kept) > 3)
+    detail = f"{len(counts):,} value{'s' * (len(counts) > 1)}: {examples}"
+    if len(kept) < len(counts):
+        detail += f"; the {len(counts) - len(kept):,} rarest pooled"
     levels = sorted(kept) + [""] * bool(missing)
     column = Column(name, "category", detail + _missing_note(missing), levels=levels)
     if len(levels) == 1:
@@ -191,14 +191,14 @@ def _read_categories(cells: pd.Series, *, asked: bool) -> tuple[Column, str]:
 
 
 def _category_keys(cells: pd.Series) -> tuple[np.ndarray, pd.Series]:
-    """Each cell's position among the distinct cells, and their keys: the same for 7, "7.0" and "007"."""
+    """Each cell's position among the distinct cells, and their keys: one for 7, "7.0" and "007"."""
     positions, distinct = pd.factorize(as_text(cells))
     keys = label_keys(pd.Series(distinct))
     digits = keys[keys.str.fullmatch(r"(?:[-+]?[\d.]+(?:e[-+]?\d+)?|true|false)")]
     numbers, _ = parse_numbers(digits)
     exact = np.abs(numbers) < 1e15  # longer codes would lose digits
     keys.loc[digits.index[exact]] = [f"{number + 0.0:.15g}" for number in numbers[exact]]
-    return positions, keys
+    return positions, keys.set_axis(distinct)
 
 
 def _durations_in_seconds(cells: pd.Series) -> pd.Series:

@@ -53,7 +53,9 @@ def to_dates(cells: pd.Series, day_first: bool | None, fix: str) -> pd.DatetimeI
     if day_first is None:
         day_first = is_day_first(cells)
     order = r"\3-\2-\1" if day_first else r"\3-\1-\2"
-    iso = text.str.replace(r"^(\d\d?)[-/.](\d\d?)[-/.](\d\d)(\s|$)", r"\1/\2/20\3\4", regex=True)
+    iso = text
+    for century, years in (("19", r"69|[7-9]\d"), ("20", r"\d\d")):  # as POSIX reads two-digit years
+        iso = iso.str.replace(rf"^(\d\d?)[/.](\d\d?)[/.]({years})\b", rf"\1/\2/{century}\3", regex=True)
     iso = iso.str.replace(r"^(\d\d?)[-/.](\d\d?)[-/.](\d{4})", order, regex=True)
     iso = iso.where(text.str.fullmatch(_DATE, case=False))
     dates = _parse(iso, "ISO8601")
@@ -67,7 +69,7 @@ def date_numbers(dates: pd.DatetimeIndex, with_time: bool) -> list[np.ndarray]:
     """One array for each of DATE_PARTS, and of TIME_PARTS too if `with_time`."""
     days = ((dates - pd.Timestamp(0, unit="s", tz="UTC")) / pd.Timedelta(days=1)).to_numpy()
     year_angle, day_angle = 2 * np.pi * days / 365.2425, 2 * np.pi * (days % 1)
-    numbers = [days, np.sin(year_angle), np.cos(year_angle), dates.dayofweek.to_numpy(dtype=np.float64)]
+    numbers = [days, np.sin(year_angle), np.cos(year_angle), dates.day_of_week.to_numpy(dtype=np.float64)]
     return [*numbers, np.sin(day_angle), np.cos(day_angle)] if with_time else numbers
 
 

@@ -16,7 +16,7 @@ from retroprop.tables.names import name_key
 from retroprop.tables.numerals import NUMERAL
 
 HEAD_ROWS = 100  # the header is sought among these
-_ROWS_AT_ONCE = 4096
+_CELLS_AT_ONCE = 50_000
 _TOTAL = r"(?:grand )?totals?:?|sum:?|summe|gesamt|totale?|totaal|итого|合计|合計"
 
 Row = list[str]
@@ -43,7 +43,9 @@ def find_header(head: list[Row], expected: Sequence[str]) -> int:
     numbers = count_numbers(head[wide[0]])
     header = wide[0]
     if count_expected(head[header], expected) < len(expected):
-        wordy = [k for k in wide if count_numbers(head[k]) <= numbers]  # a data row may hold a name by chance
+        narrow = [k for k in range(header) if widths[k] > 1]  # a header over rows that are too long
+        # A data row may hold a name by chance, but it has numbers too.
+        wordy = [k for k in wide + narrow if count_numbers(head[k]) <= numbers]
         header = max(wordy, key=lambda k: count_expected(head[k], expected))
     names = filled(head[header])
     numbered = names == [str(k) for k in range(len(names))]  # as pandas names an array's columns
@@ -61,6 +63,7 @@ def _is_over_index(row: Row, widths: list[int]) -> bool:
 
 def build_table(header: Row, rows: Iterable[Row], first_row: int) -> pd.DataFrame:
     """The rows as text under the header's names, "" where empty, indexed by row number in the file."""
+    check_shape(1, len(header))
     cells, lengths = _gather(rows, len(header), first_row)
     table = pd.DataFrame(dict(enumerate(cells)))
     table.index = pd.RangeIndex(first_row, first_row + len(table), name="row")
@@ -81,7 +84,7 @@ def build_table(header: Row, rows: Iterable[Row], first_row: int) -> pd.DataFram
 def _gather(rows: Iterable[Row], width: int, first_row: int) -> tuple[list[pd.Series], np.ndarray]:
     """The columns' cells, and each row's length. Batches keep few Python strings alive at a time."""
     rows, batches, lengths = iter(rows), [], list[int]()
-    while batch := list(islice(rows, _ROWS_AT_ONCE)):
+    while batch := list(islice(rows, max(500, _CELLS_AT_ONCE // width))):
         sizes = list(map(len, batch))
         for k in np.flatnonzero(np.array(sizes) != width):
             if filled(batch[k][width:]):
@@ -122,10 +125,15 @@ def _footer(table: pd.DataFrame, counts: np.ndarray) -> list[int]:
 
 
 def _named(table: pd.DataFrame, header: Row) -> pd.DataFrame:
-    names = {k: " ".join(name.strip(PADDING).split()) for k, name in enumerate(header)}
-    names = {k: name or f"Unnamed: {k}" for k, name in names.items() if name or (table[k] != "").any()}
-    table = table[list(names)].set_axis(list(names.values()), axis="columns")
-    if table.columns.has_duplicates:
-        name = table.columns[table.columns.duplicated()][0]
+    used = [bool(filled([name])) or bool((table[k] != "").any()) for k, name in enumerate(header)]
+    return table.set_axis(column_names(header), axis="columns").loc[:, used]
+
+
+def column_names(header: Row) -> pd.Index:
+    names = pd.Index(
+        [" ".join(name.strip(PADDING).split()) or f"Unnamed: {k}" for k, name in enumerate(header)]
+    )
+    if names.has_duplicates:
+        name = names[names.duplicated()][0]
         raise ValueError(f"The header names more than one column {name!r}. Rename all but one.")
-    return table
+    return names

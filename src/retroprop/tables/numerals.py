@@ -97,7 +97,7 @@ def number_unit(cells: pd.Series) -> str | None:
     if units.empty:
         return None
     # A few values with differing endings ("1st", "2nd") are labels; many are measurements.
-    uniform = units.iloc[0] + numerals.sum() == len(text)
+    uniform = units.iloc[0] + numerals.sum() >= 0.9 * len(text)
     measured = len(quantities) >= 0.8 * len(text) and text.nunique() > 20 and len(units) <= 3
     return str(units.index[0]) if uniform or measured else None
 

@@ -4,13 +4,14 @@ import csv
 import io
 import re
 import sys
+import warnings
 import zipfile
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from itertools import chain, islice
 from pathlib import Path
 
-import charset_normalizer
+import chardet
 import numpy as np
 import pandas as pd
 import pyarrow as pa
@@ -22,6 +23,7 @@ from retroprop.tables.layout import (
     HEAD_ROWS,
     Row,
     build_table,
+    column_names,
     count_expected,
     count_numbers,
     filled,
@@ -31,8 +33,8 @@ from retroprop.tables.names import name_key
 from retroprop.tables.numerals import with_decimal_points
 
 _SEPARATORS = "\t;|,"  # the comma loses ties, because it is also a decimal mark
-_ENCODINGS = ["utf_8", "utf_16", "utf_16_le", "utf_16_be", "utf_32", "cp1252", "cp1250", "cp1251"]
-_ENCODINGS += ["cp932", "cp949", "gb18030", "cp950"]
+# One code page only: given a choice, detectors take the few accents of a Western table for Czech or Russian.
+_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 
@@ -101,10 +103,14 @@ def _read_delimited(
 
 
 def _detect_encoding(content: bytes) -> str:
-    match = charset_normalizer.from_bytes(content, cp_isolation=_ENCODINGS).best()
-    if match is None:
+    encoding = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)["encoding"]
+    if encoding is None:
         raise ValueError("The file is not CSV, a workbook or Parquet. If it is text, give its --encoding.")
-    return match.encoding
+    if not encoding.lower().startswith(("utf", "ascii")):
+        warnings.warn(
+            f"The file is read as {encoding}. If letters look wrong, give --encoding.", stacklevel=2
+        )
+    return encoding
 
 
 def _choose_separator(lines: list[str], expected: Sequence[str]) -> str:
@@ -134,7 +140,7 @@ def _split(lines: Iterator[str], separator: str) -> Iterator[Row]:
     try:
         for row in reader:
             last_good_line = reader.line_num
-            yield row
+            yield [] if len(row) == 1 and row[0].startswith("```") else row  # a pasted code fence
     except csv.Error as error:
         raise ValueError(
             f"Line {last_good_line + 1} has an unclosed or misplaced quote ({error})."
@@ -149,18 +155,19 @@ def _read_workbook(
             unpacked = sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist())
             limits.check_limit(unpacked, limits.MAX_BYTES, "bytes when unpacked")
         book = CalamineWorkbook.from_filelike(io.BytesIO(content))
-        chosen = book.get_sheet_by_name(_choose_sheet(book, sheet, expected))
+        chosen = book.get_sheet_by_name(_choose_sheet(book, sheet, expected), load_merged_cells=False)
         limits.check_shape(chosen.total_height, chosen.total_width)
         values = chosen.to_python(skip_empty_area=False)
     except (CalamineError, zipfile.BadZipFile) as error:
         raise ValueError(f"The file is not a workbook that can be read: {error}") from error
     head = [_row_text(row) for row in values[:HEAD_ROWS]]
     header = find_header(head, expected)
-    body = values[header + 1 :]
-    table = build_table(head[header], map(_row_text, body), header + 2)
+    table = build_table(head[header], map(_row_text, values[header + 1 :]), header + 2)
     # Only cells that hold text can have a decimal comma: the number 1.234 is never a thousand.
-    typed = {str(value) for row in body for value in row if type(value) is float and not value.is_integer()}
-    is_typed = table.isin(typed)
+    floats = [[type(value) is float for value in row] for row in values]
+    is_typed = pd.DataFrame(floats, range(1, len(values) + 1), column_names(head[header])).loc[
+        table.index, table.columns
+    ]
     return with_decimal_points(table.mask(is_typed, ""), decimal, point_is_usual=True).mask(is_typed, table)
 
 
@@ -176,7 +183,8 @@ def _choose_sheet(book: CalamineWorkbook, sheet: str | None, expected: Sequence[
         return visible[0]
     scores = {}
     for name in visible:
-        head = [_row_text(row) for row in book.get_sheet_by_name(name).to_python(nrows=HEAD_ROWS)]
+        values = book.get_sheet_by_name(name, load_merged_cells=False).to_python(nrows=HEAD_ROWS)
+        head = [_row_text(row) for row in values]
         if head:
             wide = max(len(filled(row)) for row in head) > 1
             scores[name] = (max(count_expected(row, expected) for row in head), wide)

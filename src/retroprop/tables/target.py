@@ -34,6 +34,7 @@ def split_target(frame: pd.DataFrame, target: str, task: Task | None = None) -> 
     label = find_column(frame, target)
     cells, name = frame[label], str(label)
     unit = number_unit(cells)
+    numbers_asked = task == "numbers"
     task, reason = (task, "as asked") if task else _infer_task(cells, unit)
     if task == "numbers":
         values = to_numbers(cells, unit or "", "Correct or empty the cell, or use --task classes.")
@@ -41,7 +42,7 @@ def split_target(frame: pd.DataFrame, target: str, task: Task | None = None) -> 
         values = _labels(cells)
     present = ~pd.isna(values)
     values = values[present]
-    _check_learnable(name, values, task)
+    _check_learnable(name, values, task, numbers_asked)
     return Target(frame.drop(columns=[label])[present], values, name, task, reason, int((~present).sum()))
 
 
@@ -76,13 +77,14 @@ def _labels(cells: pd.Series) -> np.ndarray:
     return np.where(spellings["key"] == "", np.array(None), labels)[positions]
 
 
-def _check_learnable(name: str, values: np.ndarray, task: Task) -> None:
+def _check_learnable(name: str, values: np.ndarray, task: Task, numbers_asked: bool) -> None:
     distinct = pd.unique(values)
     if len(distinct) < 2:
         holds = f"only one value, {str(distinct[0])!r}" if len(distinct) else "no values"
         raise ValueError(f"The target {name!r} has {holds}, so there is nothing to learn.")
     mostly_distinct = len(distinct) >= 20 and len(distinct) > 0.9 * len(values)
-    if mostly_distinct and (task == "classes" or (names_an_identifier(name) and (values % 1 == 0).all())):
+    labels_rows = task == "classes" or (names_an_identifier(name) and (values % 1 == 0).all())
+    if mostly_distinct and labels_rows and not numbers_asked:
         raise ValueError(
             f"The target {name!r} looks like an identifier: it has {len(distinct):,} different values "
             f"in {len(values):,} rows. Choose another column."
