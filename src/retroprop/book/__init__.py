@@ -1,1 +1,5 @@
 """The book's data and experiments, one file a chapter."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach(__name__, submodules=["datasets"])

@@ -1,0 +1,17 @@
+from .api.derivatives import gradients as gradients
+from .api.derivatives import jacobian as jacobian
+from .api.derivatives import row_gradients as row_gradients
+from .api.single import Comparison as Comparison
+from .api.single import compare as compare
+from .api.single import train as train
+from .book import datasets as datasets
+from .formulas.activations import Activation as Activation
+from .formulas.activations import leaky_relu as leaky_relu
+from .formulas.losses import Loss as Loss
+from .formulas.losses import huber as huber
+from .formulas.schedules import Schedule as Schedule
+from .formulas.updates import UpdateRule as UpdateRule
+from .formulas.updates import adam as adam
+from .networks.mlp import MLP as MLP
+from .networks.perceptron import Perceptron as Perceptron
+from .training.run import Run as Run

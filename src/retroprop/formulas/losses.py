@@ -1,0 +1,122 @@
+"""Losses, each beside its hand-derived slope. A row's loss is the sum of its outputs' terms."""
+
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from functools import cache, partial
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from retroprop.formulas.activations import SIGMOID, SOFTMAX, Activation
+from retroprop.formulas.catalogue import Catalogue, name_of
+
+Terms = Callable[[Tensor, Tensor], Tensor]
+
+
+@dataclass(frozen=True, repr=False)
+class Loss:
+    """A loss and its hand-derived slope, both in ordinary torch operations.
+
+    `value(a, y)` gives one term for each output a and target y, and `slope(a, y)` gives ∂E/∂a.
+    A loss `paired_with` an output activation takes the last layer's sums in place of its outputs, and its
+    slope is then the output delta. `reported`, if given, is recorded in place of `value`.
+
+    >>> quartic = Loss(lambda a, y: (a - y) ** 4, lambda a, y: 4 * (a - y) ** 3, name="quartic")
+    """
+
+    value: Terms
+    slope: Terms
+    name: str = ""
+    _: KW_ONLY
+    paired_with: Activation | None = None
+    reported: Terms | None = None
+    target_bounds: tuple[float, float] = (-math.inf, math.inf)
+
+    def __post_init__(self) -> None:
+        if not (callable(self.value) and callable(self.slope)):
+            raise TypeError("a Loss takes two functions: value(a, y) and slope(a, y)")
+        object.__setattr__(self, "name", self.name or name_of(self.value, "custom"))
+
+    def terms(self, s: Tensor, a: Tensor, y: Tensor) -> Tensor:
+        """The terms that training lowers, from the last layer's sums and outputs."""
+        return self.value(s if self.paired_with else a, y)
+
+    def reported_terms(self, s: Tensor, a: Tensor, y: Tensor) -> Tensor:
+        return (self.reported or self.value)(s if self.paired_with else a, y)
+
+    def output_delta(self, output: Activation, s: Tensor, a: Tensor, y: Tensor) -> Tensor:
+        """δ = ∂E/∂s of the last layer, whose activation is `output`."""
+        return self.slope(s, y) if self.paired_with else output.pass_back(s, a, self.slope(a, y))
+
+    def __deepcopy__(self, memo: dict) -> "Loss":
+        return self
+
+    def __repr__(self) -> str:
+        return f"Loss({self.name!r})"
+
+
+LOSSES = Catalogue(Loss, "loss")
+
+
+def _squared(a: Tensor, y: Tensor) -> Tensor:
+    return 0.5 * (y - a) ** 2
+
+
+def _squared_slope(a: Tensor, y: Tensor) -> Tensor:
+    return a - y
+
+
+SQUARED = LOSSES.add(Loss(_squared, _squared_slope, "squared"))
+
+
+def _huber(a: Tensor, y: Tensor, width: float) -> Tensor:
+    miss = (a - y).abs()
+    return torch.where(miss <= width, 0.5 * miss * miss, width * (miss - 0.5 * width))
+
+
+def _huber_slope(a: Tensor, y: Tensor, width: float) -> Tensor:
+    return (a - y).clamp(-width, width)
+
+
+@cache
+def huber(width: float) -> Loss:
+    """Squared for misses up to `width`, and linear beyond it."""
+    name = "huber" if width == 1 else f"huber({width})"
+    return Loss(partial(_huber, width=width), partial(_huber_slope, width=width), name)
+
+
+LOSSES.add(huber(1.0))
+
+
+def _binary_cross_entropy(s: Tensor, y: Tensor) -> Tensor:
+    return -(y * functional.logsigmoid(s) + (1 - y) * functional.logsigmoid(-s))
+
+
+def _binary_cross_entropy_delta(s: Tensor, y: Tensor) -> Tensor:
+    return torch.sigmoid(s) - y
+
+
+BINARY_CROSS_ENTROPY = LOSSES.add(
+    Loss(
+        _binary_cross_entropy,
+        _binary_cross_entropy_delta,
+        "binary_cross_entropy",
+        paired_with=SIGMOID,
+        target_bounds=(0, 1),
+    )
+)
+
+
+def _cross_entropy(s: Tensor, y: Tensor) -> Tensor:
+    return -y * torch.log_softmax(s, -1)
+
+
+def _cross_entropy_delta(s: Tensor, y: Tensor) -> Tensor:
+    return torch.softmax(s, -1) * y.sum(-1, keepdim=True) - y
+
+
+CROSS_ENTROPY = LOSSES.add(
+    Loss(_cross_entropy, _cross_entropy_delta, "cross_entropy", paired_with=SOFTMAX, target_bounds=(0, 1))
+)

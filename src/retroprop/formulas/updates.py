@@ -1,0 +1,149 @@
+"""Update rules, written by hand and tested against `torch.optim`."""
+
+import math
+from collections.abc import Callable
+from dataclasses import KW_ONLY, dataclass
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from retroprop.formulas.catalogue import Catalogue, name_of
+
+
+class Settings(NamedTuple):
+    """What an update rule may read. `t` counts the updates, this one included."""
+
+    lr: Tensor
+    momentum: Tensor
+    weight_decay: Tensor
+    t: Tensor
+
+
+@dataclass(frozen=True, repr=False)
+class UpdateRule:
+    """How a weight moves, given its gradient, in ordinary torch operations.
+
+    `step(w, g, settings, *memory)` returns the new weight, followed by the new memory if there is any.
+    `memory` is how many numbers the rule remembers for each weight; they start at 0.
+    `lr` is the rate to use when none is given.
+
+    >>> sign_descent = UpdateRule(lambda w, g, settings: w - settings.lr * torch.sign(g), name="sign")
+    """
+
+    step: Callable[..., Any]
+    name: str = ""
+    _: KW_ONLY
+    memory: int = 0
+    lr: float = 0.1
+    full_batch: bool = False  # whether the rule takes all rows at once when no batch size is given
+    reads: tuple[str, ...] = ("momentum", "weight_decay", "schedule")  # other options are refused
+
+    def __post_init__(self) -> None:
+        if not callable(self.step):
+            raise TypeError("an UpdateRule takes a function: step(w, g, settings, *memory)")
+        object.__setattr__(self, "name", self.name or name_of(self.step, "custom"))
+
+    @property
+    def built_in(self) -> bool:
+        return getattr(self.step, "func", self.step).__module__ == __name__
+
+    def apply(self, w: Tensor, g: Tensor, settings: Settings, *memory: Tensor) -> tuple[Tensor, ...]:
+        result = self.step(w, g, settings, *memory)
+        return tuple(result) if isinstance(result, tuple | list) else (result,)
+
+    def __repr__(self) -> str:
+        return f"UpdateRule({self.name!r})"
+
+
+UPDATE_RULES = Catalogue(UpdateRule, "optimizer")
+
+
+def _descend(w: Tensor, g: Tensor, settings: Settings) -> Tensor:
+    return w - settings.lr * g
+
+
+SGD = UPDATE_RULES.add(UpdateRule(_descend, "sgd"))
+
+
+def _descend_with_decay(w: Tensor, g: Tensor, settings: Settings) -> Tensor:
+    return _descend(w, g + settings.weight_decay * w, settings)
+
+
+def _momentum(w: Tensor, g: Tensor, settings: Settings, velocity: Tensor) -> tuple[Tensor, Tensor]:
+    velocity = settings.momentum * velocity + (g + settings.weight_decay * w)
+    return w - settings.lr * velocity, velocity
+
+
+_SGD_WITH_DECAY = UpdateRule(_descend_with_decay, "sgd")
+_SGD_WITH_MOMENTUM = UpdateRule(_momentum, "sgd", memory=1)
+
+
+def sgd_for(momentum: float, weight_decay: float) -> UpdateRule:
+    """The cheapest form of SGD that honours these settings."""
+    return _SGD_WITH_MOMENTUM if momentum else _SGD_WITH_DECAY if weight_decay else SGD
+
+
+def _nesterov(w: Tensor, g: Tensor, settings: Settings, velocity: Tensor) -> tuple[Tensor, Tensor]:
+    g = g + settings.weight_decay * w
+    velocity = settings.momentum * velocity + g
+    return w - settings.lr * (g + settings.momentum * velocity), velocity
+
+
+UPDATE_RULES.add(UpdateRule(_nesterov, "nesterov", memory=1))
+
+
+def _adam(
+    w: Tensor,
+    g: Tensor,
+    settings: Settings,
+    mean: Tensor,
+    square: Tensor,
+    *,
+    betas: tuple[float, float],
+    eps: float,
+    decoupled: bool,
+) -> tuple[Tensor, Tensor, Tensor]:
+    if decoupled:
+        w = w * (1 - settings.lr * settings.weight_decay)
+    else:
+        g = g + settings.weight_decay * w
+    mean = betas[0] * mean + (1 - betas[0]) * g
+    square = betas[1] * square + (1 - betas[1]) * g * g
+    # The corrections 1 − βᵗ, by expm1: the plain difference loses half of float32's digits.
+    mean_share = -torch.expm1(settings.t * math.log(betas[0]))
+    root_share = torch.sqrt(-torch.expm1(settings.t * math.log(betas[1])))
+    size = settings.lr * root_share / mean_share
+    return w - size * mean / (torch.sqrt(square) + eps * root_share), mean, square
+
+
+@cache
+def adam(betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8, decoupled: bool = False) -> UpdateRule:
+    """Adam (Kingma and Ba 2015), or with `decoupled` weight decay AdamW (Loshchilov and Hutter 2019)."""
+    if not all(0 < beta < 1 for beta in betas):
+        raise ValueError(f"Adam's betas must lie between 0 and 1, not {betas}")
+    name = "adamw" if decoupled else "adam"
+    if (betas, eps) != ((0.9, 0.999), 1e-8):
+        name += f"(betas={betas}, eps={eps})"
+    step = partial(_adam, betas=betas, eps=eps, decoupled=decoupled)
+    return UpdateRule(step, name, memory=2, lr=0.001, reads=("weight_decay", "schedule"))
+
+
+UPDATE_RULES.add(adam())
+UPDATE_RULES.add(adam(decoupled=True))
+
+
+def _rprop(
+    w: Tensor, g: Tensor, settings: Settings, previous: Tensor, size: Tensor
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Riedmiller and Braun (1993), without backtracking. The rate is the first step's size."""
+    size = torch.where(settings.t == 1, settings.lr, size)
+    agreement = g * previous
+    size = torch.where(agreement > 0, 1.2 * size, torch.where(agreement < 0, 0.5 * size, size))
+    size = size.clamp(1e-6, 50)
+    g = torch.where(agreement < 0, 0.0, g)
+    return w - torch.sign(g) * size, g, size
+
+
+UPDATE_RULES.add(UpdateRule(_rprop, "rprop", memory=2, lr=0.01, full_batch=True, reads=()))

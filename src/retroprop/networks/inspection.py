@@ -1,0 +1,163 @@
+"""Reads a module's architecture and weights, and finds what only eager autograd could honour."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as torch_module
+from torch.nn.utils import parametrize
+
+from retroprop.formulas import activations
+from retroprop.formulas.activations import IDENTITY, Activation, ActivationLayer
+from retroprop.networks.architecture import Architecture, Layer, unflatten
+from retroprop.networks.inputs import checked_dtype
+from retroprop.networks.mlp import Layered
+
+_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+
+
+@dataclass(frozen=True)
+class Network:
+    """A module as training sees it. `obstacle` names what its architecture alone does not describe."""
+
+    module: nn.Module
+    architecture: Architecture
+    parameters: dict[str, nn.Parameter]
+    last_linear: nn.Linear
+    obstacle: str | None
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return next(iter(self.parameters.values())).dtype
+
+    @property
+    def device(self) -> torch.device:
+        return next(iter(self.parameters.values())).device
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return [tuple(parameter.shape) for parameter in self.parameters.values()]
+
+    @property
+    def trainable(self) -> list[bool]:
+        return [parameter.requires_grad for parameter in self.parameters.values()]
+
+    def read(self) -> Tensor:
+        """A flat copy of the weights."""
+        return torch.cat([parameter.detach().reshape(-1) for parameter in self.parameters.values()])
+
+    def write(self, flat: Tensor) -> None:
+        with torch.inference_mode():  # the one mode that may write to ordinary and inference tensors alike
+            for parameter, values in zip(self.parameters.values(), unflatten(flat, self.shapes), strict=True):
+                parameter.copy_(values)
+
+    def named(self, flat: Tensor) -> dict[str, Tensor]:
+        """The trainable parameters' parts of a flat vector, by name."""
+        parts = zip(self.parameters.items(), unflatten(flat, self.shapes), strict=True)
+        return {name: part for (name, parameter), part in parts if parameter.requires_grad}
+
+    def require_plain(self, who: str) -> None:
+        if self.obstacle:
+            raise ValueError(
+                f"{who} cannot honour {self.obstacle}; method='autograd' trains such a net eagerly"
+            )
+
+
+def inspect(module: nn.Module) -> Network:
+    if isinstance(module, Layered):
+        pairs: list[tuple[Any, Activation]] = list(zip(module.layers, module.activations, strict=True))
+    elif isinstance(module, nn.Sequential | nn.Linear):
+        pairs = _sequential_pairs(module)
+    else:
+        raise ValueError(f"expected an MLP, a Perceptron or an nn.Sequential, not {type(module).__name__}")
+    parameters = dict(module.named_parameters())
+    if len({(parameter.dtype, parameter.device) for parameter in parameters.values()}) > 1:
+        raise ValueError("the net's parameters differ in dtype or device; move it with net.to(...)")
+    checked_dtype(next(iter(parameters.values())).dtype)
+    layers = tuple(_layer(linear, activation) for linear, activation in pairs)
+    for below, above in pairwise(layers):
+        if below.outputs != above.inputs:
+            raise ValueError(f"a layer of {below.outputs} outputs feeds one of {above.inputs} inputs")
+    obstacle = next(_obstacles(module, [linear for linear, _ in pairs], parameters), None)
+    return Network(module, Architecture(layers), parameters, pairs[-1][0], obstacle)
+
+
+def _layer(linear: nn.Linear, activation: Activation) -> Layer:
+    if not isinstance(linear, nn.Linear):
+        raise ValueError(f"{linear!r} is not supported: layers must be nn.Linear")
+    outputs, inputs = linear.weight.shape
+    layer = Layer(inputs, outputs, activation, linear.bias is not None, linear.weight.requires_grad)
+    return replace(layer, trains_bias=linear.bias.requires_grad) if layer.has_bias else layer
+
+
+def _leaves(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
+    if isinstance(module, nn.Sequential):
+        # named_children() would skip the second use of one activation module.
+        for child_name, child in module._modules.items():
+            assert child is not None
+            yield from _leaves(child, f"{name}.{child_name}".lstrip("."))
+    elif not isinstance(module, nn.Identity):
+        yield name, module
+
+
+def _sequential_pairs(module: nn.Module) -> list[tuple[nn.Linear, Activation]]:
+    pairs: list[tuple[nn.Linear, Activation]] = []
+    for name, leaf in _leaves(module):
+        if pairs and pairs[-1][1].row_wise:
+            raise ValueError(f"layer {name!r}, {leaf!r}, follows a softmax, which only the last layer takes")
+        if isinstance(leaf, nn.Linear):
+            pairs.append((leaf, IDENTITY))
+            continue
+        activation = _activation_of(leaf)
+        if activation is None:
+            raise ValueError(
+                f"layer {name!r}, {leaf!r}, is not supported: use nn.Linear and known activations, "
+                "or rp.Activation(value, slope).module() for your own"
+            )
+        if not pairs or pairs[-1][1] is not IDENTITY:
+            raise ValueError(f"layer {name!r}, {leaf!r}, must come straight after an nn.Linear")
+        pairs[-1] = (pairs[-1][0], activation)
+    if not pairs:
+        raise ValueError("this nn.Sequential has no nn.Linear layer")
+    return pairs
+
+
+def _activation_of(module: nn.Module) -> Activation | None:
+    match module:
+        case ActivationLayer():
+            return module.activation
+        case nn.LeakyReLU():
+            return activations.leaky_relu(module.negative_slope)
+        case nn.Softplus(beta=1, threshold=20) | nn.GELU(approximate="none") | nn.Softmax(dim=-1 | 1 | None):
+            pass
+        case nn.Softplus() | nn.GELU() | nn.Softmax():
+            return None
+    # A torch layer goes by the built-in of its name, so a new built-in needs no entry here.
+    own_class = next(cls for cls in type(module).__mro__ if cls.__module__.startswith("torch.nn."))
+    return activations.ACTIVATIONS.entries.get(own_class.__name__.lower())
+
+
+def _obstacles(module: nn.Module, linears: list[nn.Linear], parameters: dict) -> Iterator[str]:
+    if any(getattr(torch_module, f"_global_{hooks}") for hooks in _HOOKS):
+        yield "a global module hook"
+    for name, part in module.named_modules():
+        where = f"layer {name!r}" if name else type(module).__name__
+        if parametrize.is_parametrized(part):
+            yield f"the parametrization of {where}"
+        if any(getattr(part, f"_{hooks}") for hooks in _HOOKS):
+            yield f"the hook on {where}"
+        if "forward" in vars(part) or not type(part).forward.__module__.startswith(
+            ("torch.nn.", "retroprop.")
+        ):
+            yield f"the overridden forward of {where}"
+    for name, parameter in parameters.items():
+        if parameter._backward_hooks:
+            yield f"the hook on {name!r}"
+    used = [tensor for linear in linears for tensor in (linear.weight, linear.bias) if tensor is not None]
+    if len({tensor.data_ptr() for tensor in used}) < len(used):
+        yield "tied weights"
+    if list(map(id, used)) != list(map(id, parameters.values())):
+        yield "parameters other than the layers' weights and biases"

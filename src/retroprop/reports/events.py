@@ -1,0 +1,154 @@
+"""Writes TensorBoard's event files: scalars, histograms, images, the graph and hyperparameters."""
+
+import time
+from collections.abc import Mapping, Sequence
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from tensorboard.compat.proto import attr_value_pb2, event_pb2, graph_pb2, summary_pb2
+from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
+from tensorboard.summary.writer.record_writer import RecordWriter
+
+from retroprop.networks.architecture import Architecture, sizes_text
+from retroprop.training.recipe import Recipe
+
+_BUCKETS = 24
+_MOST_HISTOGRAM_VALUES = 8192
+# TensorBoard takes one schema for a whole log folder, so every run and sweep declares the same one.
+_TEXT_SETTINGS = ("method", "layers", "activation", "optimizer", "loss", "kind")
+_NUMBER_SETTINGS = ("lr", "momentum", "weight_decay", "batch_size", "epochs", "init_scale", "seed")
+_METRICS = ("loss", "validation_loss", "accuracy", "r2", "converged")
+
+
+def claim_folders(parent: str | Path, names: Sequence[str]) -> list[Path]:
+    """New folders with these names, or all with the first suffix -2, -3, … that is free."""
+    parent = Path(parent).expanduser()
+    try:
+        parent.mkdir(parents=True, exist_ok=True)
+        for number in count(1):
+            folders = [parent / (name if number == 1 else f"{name}-{number}") for name in names]
+            if not any(folder.exists() for folder in folders) and all(map(_created, folders)):
+                break
+    except OSError as error:
+        raise ValueError(f"cannot write logs under {str(parent)!r}: {error.strerror}") from error
+    return folders
+
+
+def _created(folder: Path) -> bool:
+    try:
+        folder.mkdir()
+    except FileExistsError:  # another process was quicker
+        return False
+    return True
+
+
+def describe(architecture: Architecture, recipe: Recipe, rows: int) -> dict[str, Any]:
+    """A run's hyperparameters, under the schema's names."""
+    return {
+        "method": recipe.method,
+        "layers": sizes_text(architecture.sizes),
+        "activation": ", ".join(dict.fromkeys(layer.activation.name for layer in architecture.layers)),
+        "optimizer": recipe.optimizer.name,
+        "loss": recipe.loss.name,
+        "batch_size": recipe.batch_rows(rows),
+        **{name: getattr(recipe, name) for name in ("lr", "momentum", "weight_decay", "epochs")},
+    }
+
+
+class EventFile:
+    """One run's file. It writes in the caller's thread, so an error surfaces where it can be handled."""
+
+    def __init__(self, folder: Path) -> None:
+        folder.mkdir(parents=True, exist_ok=True)
+        self._records = RecordWriter((folder / f"events.out.tfevents.{time.time_ns()}.retroprop").open("xb"))
+        self._write(0, file_version="brain.Event:2")
+
+    def __enter__(self) -> "EventFile":
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._records.close()
+
+    def flush(self) -> None:
+        self._records.flush()
+
+    def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        self._summary(step, [{"tag": tag, "simple_value": value} for tag, value in values.items()])
+
+    def histograms(self, step: int, tensors: Mapping[str, np.ndarray]) -> None:
+        histograms = {tag: _histogram(values.ravel()) for tag, values in tensors.items()}
+        self._summary(step, [{"tag": tag, "histo": found} for tag, found in histograms.items() if found])
+
+    def image(self, step: int, tag: str, png: bytes, width: int, height: int) -> None:
+        image = {"encoded_image_string": png, "width": width, "height": height, "colorspace": 4}
+        self._summary(step, [{"tag": tag, "image": image}])
+
+    def graph(self, architecture: Architecture) -> None:
+        graph = graph_pb2.GraphDef(versions={"producer": 22})
+
+        def node(name: str, operation: str, shape: Sequence[int], *inputs: str) -> str:
+            shapes = attr_value_pb2.AttrValue(list={"shape": [{"dim": [{"size": size} for size in shape]}]})
+            graph.node.add(name=name, op=operation, input=inputs, attr={"_output_shapes": shapes})
+            return name
+
+        a = node("input", "Input", (-1, architecture.sizes[0]))
+        for k, layer in enumerate(architecture.layers, 2):
+            parameters = [node(f"layer_{k}/weights", "Parameter", (layer.outputs, layer.inputs))]
+            if layer.has_bias:
+                parameters.append(node(f"layer_{k}/thresholds", "Parameter", (layer.outputs,)))
+            s = node(f"layer_{k}/sum", "Linear", (-1, layer.outputs), a, *parameters)
+            a = node(f"layer_{k}/activation", layer.activation.name, (-1, layer.outputs), s)
+        node("output", "Output", (-1, architecture.sizes[-1]), a)
+        self._write(0, graph_def=graph.SerializeToString())
+
+    def hyperparameters(self, settings: Mapping[str, Any], trial: str) -> None:
+        kinds = dict.fromkeys(_TEXT_SETTINGS, api_pb2.DATA_TYPE_STRING)
+        kinds |= dict.fromkeys(_NUMBER_SETTINGS, api_pb2.DATA_TYPE_FLOAT64)
+        schema = api_pb2.Experiment(
+            hparam_infos=[{"name": name, "type": kind} for name, kind in kinds.items()],
+            metric_infos=[{"name": {"tag": tag}} for tag in _METRICS],
+        )
+        values = {
+            name: {"string_value": str(value)} if name in _TEXT_SETTINGS else {"number_value": float(value)}
+            for name, value in settings.items()
+            if name in kinds and value is not None
+        }
+        start = plugin_data_pb2.SessionStartInfo(
+            hparams=values, group_name=trial, start_time_secs=time.time()
+        )
+        for tag, content in (
+            (metadata.EXPERIMENT_TAG, {"experiment": schema}),
+            (metadata.SESSION_START_INFO_TAG, {"session_start_info": start}),
+        ):
+            plugin = metadata.create_summary_metadata(plugin_data_pb2.HParamsPluginData(**content))
+            self._summary(0, [{"tag": tag, "metadata": plugin, "tensor": metadata.NULL_TENSOR}])
+
+    def _summary(self, step: int, values: list[dict]) -> None:
+        if values:
+            self._write(step, summary=summary_pb2.Summary(value=values))
+
+    def _write(self, step: int, **content: Any) -> None:
+        self._records.write(event_pb2.Event(wall_time=time.time(), step=step, **content).SerializeToString())
+
+
+def _histogram(values: np.ndarray) -> dict | None:
+    """Of the finite values. Its buckets follow the values, so that no size of number is out of range."""
+    values = values[:: len(values) // _MOST_HISTOGRAM_VALUES | 1].astype(np.float64)
+    values = np.clip(values[np.isfinite(values)], -3e38, 3e38)  # TensorBoard keeps them as float32
+    if not len(values):
+        return None
+    low, high = float(values.min()), float(values.max())
+    buckets = min(_BUCKETS, len(values)) if high - low > 1e-300 else 1
+    width = (high - low) / buckets if buckets > 1 else 0.0
+    places = np.minimum((values - low) / (width or np.inf), buckets - 1).astype(np.intp)
+    return {
+        "min": low,
+        "max": high,
+        "num": len(values),
+        "sum": values.sum(),
+        "sum_squares": values @ values,
+        "bucket_limit": [*(low + width * k for k in range(1, buckets)), high],
+        "bucket": np.bincount(places, minlength=buckets).tolist(),
+    }

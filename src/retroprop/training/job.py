@@ -1,0 +1,74 @@
+"""What all members of a population share: the shape of the net, the data and the recipe."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from retroprop.formulas.losses import Loss
+from retroprop.formulas.updates import UpdateRule
+from retroprop.networks.architecture import Architecture
+from retroprop.networks.inspection import Network
+
+
+class Examples(NamedTuple):
+    x: Tensor  # [rows, inputs]
+    y: Tensor  # [rows, outputs]
+
+
+@dataclass(frozen=True)
+class Search:
+    """An optimiser that is an engine of its own, not a formula for one weight."""
+
+    name: str
+    lr: float
+    memory: int = 0
+    full_batch: bool = True
+    reads: tuple[str, ...] = ()
+
+
+LEVENBERG_MARQUARDT = Search("lm", lr=0.01, memory=1)  # its rate is the first damping
+RANDOM_SEARCH = Search("random", lr=1.0)
+
+
+@dataclass(frozen=True)
+class Job:
+    architecture: Architecture
+    loss: Loss
+    rule: UpdateRule | Search
+    method: str
+    training: Examples
+    validation: Examples | None
+    batch_rows: int
+    shuffle: bool
+    shuffle_seed: int
+    schedule: Callable | None
+    population: bool = False  # whether the engine is laid out for many members, however many there are
+    module: Network | None = None  # set if only the module's own forward can compute the net
+
+    @property
+    def rows(self) -> int:
+        return len(self.training.x)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.training.x.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.training.x.device
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return (self.module or self.architecture).shapes
+
+    @property
+    def trainable(self) -> list[bool]:
+        return (self.module or self.architecture).trainable
+
+    @property
+    def update_rule(self) -> UpdateRule:
+        assert isinstance(self.rule, UpdateRule)
+        return self.rule

@@ -1,0 +1,212 @@
+"""How to train: the options that `train`, `compare`, `sweep` and the estimators share."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, fields, replace
+from difflib import get_close_matches
+from numbers import Integral, Real
+from typing import Any
+
+from retroprop.formulas.losses import LOSSES, SQUARED, Loss
+from retroprop.formulas.schedules import Schedule
+from retroprop.formulas.step import Step, perceptron_loss
+from retroprop.formulas.stopping import Ledger
+from retroprop.formulas.updates import SGD, UPDATE_RULES, UpdateRule, sgd_for
+from retroprop.networks.architecture import Architecture
+from retroprop.networks.initialisation import checked_seed
+from retroprop.training.job import LEVENBERG_MARQUARDT, RANDOM_SEARCH, Search
+
+ENGINES = {"delta": ("kernel", "matrix", "cuda"), "autograd": ("compiled", "eager")}
+SEARCHES = {search.name: search for search in (LEVENBERG_MARQUARDT, RANDOM_SEARCH)}
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Checked options, with every default filled in. `run.recipe` is one."""
+
+    method: str = "delta"
+    optimizer: UpdateRule | Search = SGD
+    loss: Loss = SQUARED
+    lr: float = SGD.lr
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    schedule: Callable | None = None
+    epochs: int = 1000
+    batch_size: int | None = 1  # None is the full batch
+    shuffle: bool = True
+    shuffle_seed: int = 0
+    patience: int | None = None
+    target_loss: float | None = None
+    engine: str | None = None
+
+    def __post_init__(self) -> None:
+        check_method(self.method)
+        if self.engine is not None and self.engine not in ENGINES[self.method]:
+            raise ValueError(
+                f"method={self.method!r} has the engines {ENGINES[self.method]}, not {self.engine!r}"
+            )
+        check_number("the learning rate lr", self.lr, "above 0", lambda lr: lr > 0)
+        check_number(
+            "momentum", self.momentum, "from 0 up to, but not, 1", lambda momentum: 0 <= momentum < 1
+        )
+        check_number("weight_decay", self.weight_decay, "that is 0 or more", lambda decay: decay >= 0)
+        if self.target_loss is not None:
+            check_number("target_loss", self.target_loss, "or None", lambda _: True)
+        check_count("epochs", self.epochs, least=0)
+        check_count("batch_size", self.batch_size, optional=True)
+        check_count("patience", self.patience, optional=True)
+        if self.schedule is not None and not callable(self.schedule):
+            raise ValueError(
+                f"schedule is a name, an rp.Schedule or a function of the epoch, not {self.schedule!r}"
+            )
+        self._check_optimizer()
+
+    def _check_optimizer(self) -> None:
+        name = self.optimizer.name
+        for option in ("momentum", "weight_decay", "schedule"):
+            if getattr(self, option) and option not in self.optimizer.reads:
+                raise ValueError(f"optimizer={name!r} takes no {option}")
+        if isinstance(self.optimizer, Search) and self.engine:
+            raise ValueError(f"optimizer={name!r} is an engine of its own; leave engine= out")
+        if self.optimizer is LEVENBERG_MARQUARDT and self.loss != SQUARED:
+            raise ValueError(f"optimizer='lm' lowers the squared loss only, not {self.loss.name!r}")
+        if self.optimizer is RANDOM_SEARCH and self.loss.name != "perceptron":
+            raise ValueError("optimizer='random' is for an rp.Perceptron")
+
+    @classmethod
+    def of(
+        cls, architecture: Architecture, options: dict[str, Any], earlier: "Recipe | None" = None
+    ) -> "Recipe":
+        """The recipe for these options. The rest come from an `earlier` recipe, or are the defaults."""
+        check_option_names(options, [field.name for field in fields(cls)])
+        given = {
+            name: value
+            for name, value in options.items()
+            if value is not None or name not in _NONE_IS_DEFAULT
+        }
+        if "optimizer" in given:
+            given["optimizer"] = find_optimizer(given["optimizer"])
+        if "shuffle_seed" in given:
+            given["shuffle_seed"] = checked_seed(given["shuffle_seed"], "shuffle_seed")
+        if given.get("batch_size") == "full":
+            given["batch_size"] = None
+        given["loss"] = find_loss(architecture, given.get("loss", earlier and earlier.loss))
+        schedule = given.pop("schedule") if isinstance(given.get("schedule"), str) else None
+        if earlier and given.get("method", earlier.method) != earlier.method:
+            given.setdefault("engine", None)
+        if earlier and given.get("optimizer", earlier.optimizer) == earlier.optimizer:
+            recipe = replace(earlier, **given)
+        elif earlier:
+            raise ValueError(
+                f"this run used {earlier.optimizer.name!r}; for another optimizer, leave resume= out"
+            )
+        else:
+            recipe = cls(**_defaults(architecture, given.get("optimizer", SGD)) | given)
+        return replace(recipe, schedule=Schedule.over(schedule, recipe.epochs)) if schedule else recipe
+
+    @property
+    def rule(self) -> UpdateRule | Search:
+        return sgd_for(self.momentum, self.weight_decay) if self.optimizer is SGD else self.optimizer
+
+    def batch_rows(self, rows: int) -> int:
+        batch = min(self.batch_size or rows, rows)
+        if self.optimizer is LEVENBERG_MARQUARDT and batch < rows:
+            raise ValueError("optimizer='lm' works on the full batch; leave batch_size out")
+        return batch
+
+    def settings(self) -> Ledger:
+        return Ledger(
+            lr=self.lr,
+            momentum=self.momentum,
+            weight_decay=self.weight_decay,
+            target_loss=-math.inf if self.target_loss is None else self.target_loss,
+            patience=self.patience or math.inf,
+            keeps_best=float(self.patience is not None),
+        )
+
+
+_NONE_IS_DEFAULT = ("lr", "loss", "optimizer", "epochs")
+
+
+def _defaults(architecture: Architecture, optimizer: UpdateRule | Search) -> dict[str, Any]:
+    defaults: dict[str, Any] = {"lr": optimizer.lr, "batch_size": None if optimizer.full_batch else 1}
+    if optimizer.name == "nesterov":
+        defaults["momentum"] = 0.9
+    if step_of(architecture):  # the book's rate; it stops after a pass with no mistake
+        defaults |= {"target_loss": 0.0} | ({"lr": 0.3} if optimizer is SGD else {})
+    return defaults
+
+
+def step_of(architecture: Architecture) -> Step | None:
+    """A perceptron's step."""
+    value = architecture.output.value
+    return value if isinstance(value, Step) else None
+
+
+def find_optimizer(choice: Any) -> UpdateRule | Search:
+    if isinstance(choice, Search) or (isinstance(choice, str) and choice in SEARCHES):
+        return SEARCHES[getattr(choice, "name", choice)]
+    try:
+        return UPDATE_RULES.find(choice)
+    except ValueError as error:
+        raise ValueError(str(error).replace(", or an", f", {', '.join(SEARCHES)}, or an")) from None
+
+
+def find_loss(architecture: Architecture, choice: str | Loss | None) -> Loss:
+    if step := step_of(architecture):
+        if len(architecture.layers) > 1:
+            raise ValueError(
+                "a step has no slope to pass an error back through, so a step network cannot train"
+            )
+        if choice not in (None, "perceptron", perceptron_loss(step)):
+            raise ValueError(f"a Perceptron learns by Rosenblatt's rule, and takes no loss={choice!r}")
+        return perceptron_loss(step)
+    loss, output = LOSSES.find(choice or SQUARED), architecture.output
+    if loss.paired_with and output.name != "identity" and output != loss.paired_with:
+        wanted = loss.paired_with.name
+        raise ValueError(
+            f"loss={loss.name!r} needs output={wanted!r} (or 'identity', for logits), not {output.name!r}"
+        )
+    if (loss.paired_with or output).row_wise and architecture.sizes[-1] == 1:
+        raise ValueError(
+            "a softmax over one output is always 1; use a sigmoid with loss='binary_cross_entropy'"
+        )
+    return loss
+
+
+def check_method(method: str) -> None:
+    if not isinstance(method, str) or method not in ENGINES:
+        raise ValueError(f"method is 'delta' or 'autograd', not {method!r}")
+
+
+def check_number(name: str, value: Any, wanted: str, holds: Callable[[float], bool]) -> None:
+    if (
+        isinstance(value, bool)
+        or not isinstance(value, Real)
+        or not math.isfinite(value)
+        or not holds(float(value))
+    ):
+        raise ValueError(f"{name} must be a finite number {wanted}, not {value!r}")
+
+
+def check_count(name: str, value: Any, least: int = 1, optional: bool = False) -> None:
+    if value is None and optional:
+        return
+    if isinstance(value, bool) or not isinstance(value, Integral) or int(value) < least:
+        raise ValueError(f"{name} must be a whole number, {least} or more, not {value!r}")
+
+
+def check_option_names(given: Any, known: list[str]) -> None:
+    for name in given:
+        if name not in known:
+            near = get_close_matches(name, known, 1) or (["lr"] if "rate" in name else [])
+            hint = f"did you mean {near[0]!r}?" if near else f"the options are {', '.join(known)}"
+            raise TypeError(f"unknown option {name!r}: {hint}")
+
+
+def engines_by_method(engine: str | Sequence[str] | None) -> dict[str, str | None]:
+    """Sorts the named engines to their ways."""
+    names = [engine] if isinstance(engine, str) else list(engine or ())
+    if unknown := set(names).difference(*ENGINES.values()):
+        raise ValueError(f"unknown engine {unknown.pop()!r}: the engines are {ENGINES}")
+    return {method: next((name for name in names if name in own), None) for method, own in ENGINES.items()}
