@@ -15,3 +15,8 @@ from .formulas.updates import adam as adam
 from .networks.mlp import MLP as MLP
 from .networks.perceptron import Perceptron as Perceptron
 from .training.run import Run as Run
+from . import book as book
+from .book import minimum as minimum
+from .networks.step_network import StepNetwork as StepNetwork
+from .reports import figures as figures
+from .reports.explanation import explain as explain

@@ -112,8 +112,8 @@ class _Loop(torch.nn.Module):
         x, y = (part[: job.batch_rows].clone() for part in job.training)
         state = x.new_zeros(1 + job.rule.memory, job.architecture.weight_count)
         ledger = torch.zeros(len(COLUMN), dtype=torch.float64)
-        self.step = make_fx(self._step)(state, ledger[:2].clone(), x.new_zeros(3), x, y, x.new_ones(len(x)))
-        self.score = make_fx(self._score, tracing_mode="symbolic")(state[0], *_with_spare_rows(x, y, None))
+        self.step = make_fx(lambda *inputs: self._step(*inputs))(state, ledger[:2].clone(), x.new_zeros(3), x, y, x.new_ones(len(x)))
+        self.score = make_fx(lambda *inputs: self._score(*inputs), tracing_mode="symbolic")(state[0], *_with_spare_rows(x, y, None))
 
     def _step(
         self, state: Tensor, sums: Tensor, settings: Tensor, x: Tensor, y: Tensor, weights: Tensor

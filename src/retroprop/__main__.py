@@ -1,0 +1,3 @@
+from retroprop.cli.main import main
+
+main()

@@ -1,0 +1,33 @@
+"""The `retroprop` command. Commands import torch only once they run, so that help is instant."""
+
+import sys
+import warnings
+from typing import Any
+
+import typer
+
+from retroprop.cli.book import book
+from retroprop.cli.explanation import explain
+
+app = typer.Typer(
+    help="Small neural networks, trained by the delta rule and by autograd.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+)
+for command in (book, explain):
+    app.command()(command)
+
+
+def main() -> None:
+    for stream in (sys.stdout, sys.stderr):
+        stream.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
+    warnings.formatwarning = _as_note
+    try:
+        app()
+    except (ValueError, OSError, MemoryError) as error:
+        sys.exit(f"retroprop: error: {error}")
+
+
+def _as_note(message: Any, *_: Any, **__: Any) -> str:
+    return f"retroprop: note: {message}\n"
