@@ -1,0 +1,65 @@
+"""The simple perceptron: random search, Rosenblatt's rule, other codings, and what no line separates."""
+
+from typing import Any
+
+from retroprop.backprop import delta
+from retroprop.book import datasets
+from retroprop.book.lesson import Lesson, Snapshots, listed, mark
+from retroprop.networks.inspection import inspect
+from retroprop.networks.perceptron import Perceptron
+from retroprop.reports import figures
+from retroprop.training.run import Run
+
+_CODING = (5, -3)
+# A name for the main table, what it stands for, the rows, and the perceptron's options.
+_TASKS: list[tuple[str, str, datasets.Rows, dict[str, Any]]] = [
+    ("AND", "AND", datasets.and_(), {}),
+    ("OR", "OR", datasets.or_(), {}),
+    ("5/-3", "AND, coded 5/-3", datasets.and_(_CODING), {"coding": _CODING}),
+    ("s>1", "AND, coded 5/-3, fires above 1", datasets.and_(_CODING), {"coding": _CODING, "fires_above": 1}),
+    ("note", "AND, the class note's way", datasets.and_(), {"convention": "note"}),
+    ("XOR", "XOR", datasets.xor(), {}),
+]
+
+
+def teach(lesson: Lesson) -> None:
+    _worked_sums(lesson)
+    _random_search(lesson)
+    lesson.say(f"Rosenblatt's rule, from seed {lesson.seed}, at rate {lesson.lr:g}:")
+    table: list[tuple[str, ...]] = []
+    lesson.tabulate(("task", "w", "u (or b)", "passes", "right"), table, 3)
+    for part, task, rows, options in _TASKS:
+        start = Perceptron(2, seed=lesson.seed, **options, **lesson.placement)
+        snapshots = Snapshots(start)
+        trial = lesson.compare(start, rows, part=part, callback=snapshots if part == "AND" else None)
+        run, net = trial.comparison.delta, trial.net
+        assert isinstance(net, Perceptron)
+        weights = (listed(net.weight, ".3f"), listed(net.threshold, ".3f"))
+        table.append((task, *weights, f"{run.epochs:,}", trial.mark.text))
+        _judge(lesson, task, run, rows)
+        if part == "AND":
+            title = "Rosenblatt's rule learns AND"
+            lesson.draw("and-lines", figures.decision_history, snapshots.nets, *rows, title=title)
+        elif part == "XOR":
+            lesson.draw("xor-line", figures.decision_regions, net, *rows, title="One line cannot make XOR")
+
+
+def _worked_sums(lesson: Lesson) -> None:
+    network = inspect(Perceptron(2, **lesson.placement).set([0.9812, 3.7193], 2.1415))
+    layers = network.architecture.with_weights(network.read())
+    sums, _ = delta.forward(layers, datasets.and_()[0][:2].to(lesson.device))
+    lesson.check("the sums at (1, 1) and (1, 0)", "6.842, 3.1227", sums[0])
+
+
+def _random_search(lesson: Lesson) -> None:
+    start, rows = Perceptron(2, seed=lesson.seed, **lesson.placement), datasets.and_()
+    run = lesson.train(start, rows, "random", optimizer="random")
+    lesson.say(f"Random search ran {run.epochs:,} passes over AND; the book's two runs took 6 and 29.")
+    _judge(lesson, "AND by random search", run, rows)
+
+
+def _judge(lesson: Lesson, task: str, run: Run, rows: datasets.Rows) -> None:
+    if run.separable is False:
+        lesson.say(f"{task} cannot be learned, as the book says. {run.message}")
+    elif (right := mark(run.net, rows)).value < 1:
+        lesson.verdict(False, f"{task} has {right.text} rows right when the epochs run out")

@@ -1,0 +1,56 @@
+"""Fitting y = x·sin(x), and knowing when to stop."""
+
+from retroprop.book import datasets
+from retroprop.book.lesson import Lesson, mark
+from retroprop.reports import figures
+
+_LEARNED_R2 = 0.75  # just under the worst that the book's settings gave over the reference seeds
+_PATIENCE_SHARE = 0.2  # of the epochs: the book's recipe crosses plateaus a thousand epochs long
+
+
+def of_2020(lesson: Lesson) -> None:
+    _fit(lesson, "8 seeds gave an R² of 0.78 to 0.97")
+
+
+def of_2016(lesson: Lesson) -> None:
+    _fit(lesson, "5 seeds gave an R² of 0.97 to 0.99")
+
+
+def _fit(lesson: Lesson, over_seeds: str) -> None:
+    rows = datasets.series()
+    trial = lesson.compare(lesson.mlp(), rows)
+    outcome = f"{trial.mark.text} on the training points, where {_LEARNED_R2} counts as learned"
+    lesson.verdict(trial.mark.value >= _LEARNED_R2, outcome, f"With the book's settings, {over_seeds}.")
+    lesson.draw("fit", figures.fitted_series, trial.net, *rows, title="x·sin(x), scaled to [0, 1]")
+    lesson.draw_training(trial)
+
+
+def overfitting(lesson: Lesson) -> None:
+    """The author stops at the validation error's first rise, which is a patience of one epoch."""
+    split, start = datasets.series_split(), lesson.mlp()
+    rules = {"first rise": 1, "patience": max(2, round(_PATIENCE_SHARE * lesson.epochs))}
+    runs = {
+        rule: lesson.train(start, split.train, rule, validation=split.validation, patience=patience)
+        for rule, patience in rules.items()
+    }
+    lesson.say(
+        "One point in five is held out to say when to stop, and another for the test. "
+        "Both runs use the delta rule, and keep the weights of their best epoch."
+    )
+    table = [
+        (
+            rule,
+            *(f"{count or 0:,}" for count in (rules[rule], run.epochs, run.best_epoch)),
+            *(f"{mark(run.net, rows).value:.3f}" for rows in (split.train, split.test)),
+        )
+        for rule, run in runs.items()
+    ]
+    lesson.tabulate(("stop by", "waits", "last epoch", "best epoch", "training R²", "test R²"), table, 5)
+    lesson.result.net = patient = runs["patience"].net
+    tested = mark(patient, split.test)
+    outcome = f"with patience, {tested.text} on the test points, where {_LEARNED_R2} counts as learned"
+    lesson.verdict(tested.value >= _LEARNED_R2, outcome)
+    nets = {rule: run.net for rule, run in reversed(runs.items())}
+    title = "Stopping at the first rise, and with patience"
+    lesson.draw("fits", figures.fitted_series, nets, *split.train, held_out=split.test, title=title)
+    lesson.draw("losses", figures.loss_curves, dict(reversed(runs.items())), title=title)

@@ -1,0 +1,66 @@
+"""Numbers worked on paper: the sigmoid, the book's chain rule, and Matt Mazur's step."""
+
+from itertools import product
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from retroprop.api.derivatives import jacobian
+from retroprop.book.lesson import Lesson
+from retroprop.formulas.activations import SIGMOID
+from retroprop.networks.mlp import MLP
+from retroprop.reports import figures
+from retroprop.reports.explanation import explain
+
+MAZUR_RATE = 0.5
+_MAZUR_WEIGHTS = {
+    "layers.0.weight": [[0.15, 0.20], [0.25, 0.30]],
+    "layers.0.bias": [0.35, 0.35],
+    "layers.1.weight": [[0.40, 0.45], [0.50, 0.55]],
+    "layers.1.bias": [0.60, 0.60],
+}
+
+
+def mazur(device: Any = None) -> tuple[MLP, Tensor, Tensor]:
+    """The 2-2-2 net, input and target of Matt Mazur's worked step, whose rate is 0.5."""
+    net = MLP([2, 2, 2], seed=0, dtype=torch.float64, device=device)
+    like = next(net.parameters())
+    net.load_state_dict({name: like.new_tensor(values) for name, values in _MAZUR_WEIGHTS.items()})
+    return net, like.new_tensor([[0.05, 0.10]]), like.new_tensor([[0.01, 0.99]])
+
+
+def teach(lesson: Lesson) -> None:
+    sums = torch.tensor([1, -5], **lesson.placement)
+    lesson.check("the sigmoid at 1 and −5", "0.73106, 0.00669", SIGMOID.value(sums))
+    _chain_rule(lesson)
+    _mazur(lesson)
+
+
+def _chain_rule(lesson: Lesson) -> None:
+    net = MLP([1, 2, 1], init="book", seed=lesson.seed, **lesson.placement)
+    a1 = 0.5
+    step = explain(net, [a1], [1])
+    a2, a3 = step["a_1^(2)"].delta, step["a_1^(3)"].delta
+    slopes = {"the book's formula": a3 * (1 - a3) * net.w(2, 1, 1) * a2 * (1 - a2) * a1}
+    for name, method in (("the delta rule", "delta"), ("autograd", "autograd")):
+        slopes[name] = jacobian(net, [a1], method=method)["layers.0.weight"].flatten()[0].item()
+    header = (f"in a 1-2-1 net at the input {a1}, by", "∂a_1^(3)/∂w_{1,1}^(1)")
+    lesson.tabulate(header, [(name, f"{slope:.12f}") for name, slope in slopes.items()], 1)
+
+
+def _mazur(lesson: Lesson) -> None:
+    net, x, y = mazur(lesson.device)
+    step = explain(net, x, y, lr=MAZUR_RATE)
+    weights = [f"new w_{{{j},{i}}}^({k})" for k, i, j in product((1, 2), repeat=3)]
+    for what, printed, symbols in (
+        ("Mazur's outputs", "0.75136507, 0.772928465", ["a_1^(3)", "a_2^(3)"]),
+        ("his error", "0.298371109", ["E"]),
+        ("his new hidden weights", "0.149780716, 0.19956143, 0.24975114, 0.29950229", weights[:4]),
+        ("his new output weights", "0.35891648, 0.408666186, 0.511301270, 0.561370121", weights[4:]),
+        ("the next error, biases updated", "0.280471447", ["new E"]),
+    ):
+        lesson.check(what, printed, [step[symbol].delta for symbol in symbols])
+    lesson.say("`retroprop explain` shows every number of Matt Mazur's step.")
+    lesson.result.net = net
+    lesson.draw("network", figures.network, net, title="Matt Mazur's net, before its step")

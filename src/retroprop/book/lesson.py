@@ -1,0 +1,151 @@
+"""What a chapter works with: the settings, the book's recipe, and a result to fill in."""
+
+import copy
+import re
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import nn
+
+from retroprop.api.single import compare, train
+from retroprop.backprop import delta
+from retroprop.book.datasets import Rows
+from retroprop.book.results import Check, Mark, Result, Trial
+from retroprop.formulas.losses import SQUARED
+from retroprop.networks.architecture import sizes_text
+from retroprop.networks.inspection import inspect
+from retroprop.networks.mlp import MLP
+from retroprop.reports import figures
+from retroprop.reports.figures.drawings import MOST_NEURONS
+from retroprop.reports.terminal import Sheet
+from retroprop.training import measures
+from retroprop.training.job import Examples
+from retroprop.training.run import Run
+
+
+@dataclass(frozen=True)
+class Lesson:
+    result: Result
+    seed: int
+    layers: Sequence[int]
+    lr: float
+    epochs: int
+    device: torch.device
+    changed: Sequence[str]  # the settings that are not the book's
+    proben1: Path | None
+    progress: bool | None
+
+    @property
+    def placement(self) -> dict[str, Any]:
+        return {"dtype": torch.float64, "device": self.device}
+
+    def mlp(self) -> MLP:
+        self.say(
+            f"Layers {sizes_text(self.layers)}, seed {self.seed}, rate {self.lr:g}, {self.epochs:,} epochs."
+        )
+        return MLP(self.layers, init="book", seed=self.seed, **self.placement)
+
+    def compare(
+        self,
+        net: nn.Module,
+        rows: Rows,
+        judge: Callable[[nn.Module], Mark] | None = None,
+        part: str = "",
+        **options: Any,
+    ) -> Trial:
+        """Trains copies of the net both ways. `part` names one of an experiment's several trainings."""
+        both = compare(net, *rows, **self._recipe(part), **options)
+        judge = judge or partial(mark, rows=rows)
+        marks = (judge(both.delta.net), judge(both.autograd.net))
+        errors = (_final_error(both.delta, rows), _final_error(both.autograd, rows))
+        self.result.trials.append(trial := Trial(f"{self.result.name} {part}".strip(), both, marks, errors))
+        self.result.net = self.result.net or trial.net
+        self._heed(both.delta, both.autograd)
+        return trial
+
+    def train(self, net: nn.Module, rows: Rows, part: str, **options: Any) -> Run:
+        """Trains a copy of the net, one way only."""
+        run = train(copy.deepcopy(net), *rows, **self._recipe(part), **options)
+        self._heed(run)
+        return run
+
+    def _recipe(self, part: str) -> dict[str, Any]:
+        """The book's: one update a row, in the table's order."""
+        folder = self.result.log_dir
+        log_dir = folder and folder / re.sub(r"\W+", "-", part)
+        return {
+            "lr": self.lr,
+            "epochs": self.epochs,
+            "shuffle": False,
+            "log_dir": log_dir,
+            "progress": self.progress,
+        }
+
+    def _heed(self, *runs: Run) -> None:
+        if any(run.status == "interrupted" for run in runs):
+            raise KeyboardInterrupt  # training took the Ctrl-C, and the rest of the chapter must stop too
+        self.result.failures.extend(dict.fromkeys(run.message for run in runs if run.status == "diverged"))
+
+    def say(self, words: str) -> None:
+        self.result.text.append(words)
+
+    def tabulate(self, header: Sequence[str], rows: Sequence[Sequence[str]], numbers: int = 0) -> None:
+        self.result.text.append(Sheet(header, rows, numbers))
+
+    def check(self, what: str, book: str, ours: Any) -> None:
+        """Sets our numbers beside the book's, which `book` holds as they are printed."""
+        values = ours.tolist() if isinstance(ours, torch.Tensor) else ours
+        self.result.checks.append(Check(what, book, tuple(np.ravel(values).astype(float).tolist())))
+
+    def verdict(self, learned: bool, outcome: str, reference: str = "") -> None:
+        """Says whether the net learned, beside what the book's settings give over many seeds."""
+        if reference and self.changed:
+            reference += f" This run has its own {' and '.join(self.changed)}."
+        words = f"{'It learned' if learned else 'It did NOT learn'}: {outcome}. {reference}".strip()
+        (self.result.text if learned else self.result.failures).append(words)
+
+    def draw(self, name: str, figure: Callable[..., Any], *arguments: Any, **options: Any) -> None:
+        """Keeps the recipe of a figure, which is drawn only if it is wanted."""
+        self.result.drawings[name] = partial(figure, *arguments, **options)
+
+    def draw_training(self, trial: Trial) -> None:
+        self.draw("losses", figures.loss_curves, trial.comparison, title=f"{trial.label}: both ways")
+        if max(self.layers) <= MOST_NEURONS:
+            self.draw("network", figures.network, trial.net, title=f"{trial.label}: the trained weights")
+
+
+class Snapshots:
+    """A callback that keeps, by epoch, copies of the net that the delta way trains."""
+
+    def __init__(self, start: nn.Module) -> None:
+        self.nets = {0: start}
+
+    def __call__(self, run: Run) -> None:
+        if run.recipe.method == "delta":
+            self.nets[run.epochs] = copy.deepcopy(run.net)
+
+
+def mark(net: nn.Module, rows: Rows) -> Mark:
+    """The rows with every output right or, where the targets are not classes, R²."""
+    network = inspect(net)
+    examples = Examples(*(part.to(network.device) for part in rows))
+    name, value = measures.score(network, SQUARED, examples, measures.class_coding(network, examples.y))
+    count = len(examples.x)
+    return Mark(value, f"R² {value:.3f}" if name == "r2" else f"{round(value * count)}/{count}")
+
+
+def _final_error(run: Run, rows: Rows) -> float:
+    """`run.loss` would flatter a net that follows the rows as they come: it is met while the weights move."""
+    network = inspect(run.net)
+    x, y = (part.to(network.device) for part in rows)
+    sums, outputs = delta.forward(network.architecture.with_weights(network.read()), x)
+    return run.recipe.loss.reported_terms(sums[-1], outputs[-1], y).sum().item() / len(x)
+
+
+def listed(values: Any, form: str = "g") -> str:
+    return ", ".join(f"{value + 0:{form}}" for value in values.flatten().tolist())

@@ -1,0 +1,131 @@
+"""What an experiment leaves, and how it is printed."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+from torch import nn
+
+from retroprop.api.single import Comparison
+from retroprop.reports.terminal import Sheet, heading, plain
+from retroprop.training.run import Run
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class Mark(NamedTuple):
+    """How well a net did: a share of rows right, or an R²."""
+
+    value: float
+    text: str
+
+
+class Trial(NamedTuple):
+    """One net, trained both ways from one start."""
+
+    label: str
+    comparison: Comparison
+    marks: tuple[Mark, Mark]  # the delta way's, and autograd's
+    errors: tuple[float, float]  # each way's mean loss on the training rows, at the weights that it leaves
+
+    @property
+    def net(self) -> nn.Module:
+        return self.comparison.delta.net
+
+    @property
+    def mark(self) -> Mark:
+        return self.marks[0]
+
+
+class Check(NamedTuple):
+    """Numbers that the book prints, beside ours."""
+
+    what: str
+    book: str
+    ours: tuple[float, ...]
+
+    @property
+    def agrees(self) -> bool:
+        """Whether each of ours rounds to the digits that the book prints."""
+        printed = self.book.split(", ")
+        return len(printed) == len(self.ours) and all(
+            round(ours, len(number.partition(".")[2])) == float(number)
+            for number, ours in zip(printed, self.ours, strict=True)
+        )
+
+
+@dataclass(eq=False, repr=False)
+class Result:
+    """One experiment. It prints as the command shows it."""
+
+    name: str
+    about: str
+    trials: list[Trial] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)
+    text: list[str | Sheet] = field(default_factory=list)
+    failures: list[str] = field(default_factory=list)  # what should have been learned, and was not
+    net: nn.Module | None = None  # the experiment's main net; the black box's works in the table's units
+    drawings: dict[str, Callable[[], "Figure"]] = field(default_factory=dict)
+    interrupted: bool = False
+    log_dir: Path | None = None
+
+    @property
+    def learned(self) -> bool:
+        return not (self.failures or self.interrupted)
+
+    @cached_property
+    def figures(self) -> dict[str, "Figure"]:
+        return {name: draw() for name, draw in self.drawings.items()}
+
+    def __rich_console__(self, *_: Any) -> Iterator[Any]:
+        yield heading(f"{self.name}: {self.about}")
+        for part in [*self.text, *self.failures, *([self._checks_sheet()] if self.checks else [])]:
+            yield from ("", part)
+        if self.log_dir:
+            yield f"\nSaved in {self.log_dir}"
+
+    def _checks_sheet(self) -> Sheet:
+        rows = [
+            (c.what, c.book, ", ".join(f"{value + 0:.10g}" for value in c.ours), "yes" if c.agrees else "NO")
+            for c in self.checks
+        ]
+        return Sheet(("", "as printed", "ours", "same"), rows, 1)
+
+    def __repr__(self) -> str:
+        return plain(self, *summary([self])).strip("\n")
+
+
+def summary(results: Iterable[Result]) -> list[Any]:
+    """The one table of every net trained both ways, and under it whatever went wrong."""
+    results, parts = list(results), []
+    header = ("experiment", "way", "error", "right", "updates/s", "grad. gap", "weight gap")
+    if rows := [row for result in results for trial in result.trials for row in _rows(trial)]:
+        parts = [heading("The delta rule and autograd, from one start"), "", Sheet(header, rows, 5)]
+    troubles = {
+        "Did not learn": [result.name for result in results if result.failures],
+        "Differs from the book": [r.name for r in results if not all(check.agrees for check in r.checks)],
+        "Interrupted": [result.name for result in results if result.interrupted],
+    }
+    return parts + [f"\n{trouble}: {', '.join(names)}." for trouble, names in troubles.items() if names]
+
+
+def _rows(trial: Trial) -> Iterator[tuple[str, ...]]:
+    both = trial.comparison
+    gradient_gap, weight_gap = (f"{gap:.1e}" if gap else "0" for gap in (both.gradient_gap, both.weight_gap))
+    for run, error, mark in zip((both.delta, both.autograd), trial.errors, trial.marks, strict=True):
+        yield (
+            trial.label,
+            run.recipe.method,
+            f"{error:.3g}",
+            mark.text,
+            _speed(run),
+            gradient_gap,
+            weight_gap,
+        )
+
+
+def _speed(run: Run) -> str:
+    return f"{float(f'{run.updates_per_second:.3g}'):,.0f}" if run.updates else "-"

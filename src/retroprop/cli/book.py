@@ -1,0 +1,64 @@
+"""`retroprop book`."""
+
+import shlex
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from retroprop.book.contents import EXPERIMENTS
+from retroprop.cli.options import parse_layers
+
+_INTERRUPTED = 130
+
+
+def book(
+    names: Annotated[
+        list[str] | None, Argument(metavar="[NAME]...", help="Experiments to run; see --list.")
+    ] = None,
+    listing: Annotated[bool, Option("--list", help="List the experiments, and run none.")] = False,
+    seed: Annotated[int, Option(help="The seed of the starting weights.")] = 0,
+    layers: Annotated[str | None, Option(help="Layer sizes, like 2-2-1, in place of the book's.")] = None,
+    lr: Annotated[float | None, Option("--lr", "--rate", help="A rate in place of the book's.")] = None,
+    epochs: Annotated[int | None, Option(help="A number of epochs in place of the book's.")] = None,
+    device: Annotated[str, Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    proben1: Annotated[Path | None, Option(help="A folder with diabetes1.dt, for `diabetes`.")] = None,
+    log_dir: Annotated[Path, Option(help="Where TensorBoard's logs and the figures go.")] = Path("runs"),
+    log: Annotated[bool, Option(help="Write the logs and figures.")] = True,
+) -> None:
+    """Run the book's experiments, by the delta rule and by autograd."""
+    from retroprop.reports.terminal import Sheet, show
+
+    if listing:
+        rows = [
+            (name, about, "-".join(map(str, sizes or ())), f"{own_epochs:,}" if own_epochs else "")
+            for name, (about, _, sizes, own_epochs, *_) in EXPERIMENTS.items()
+        ]
+        return show(Sheet(("name", "experiment", "layers", "epochs"), rows, 2))
+    sizes = None if layers is None else parse_layers(layers)
+
+    from retroprop.book import run_all, summary
+
+    pending = run_all(
+        names or (),
+        seed=seed,
+        layers=sizes,
+        lr=lr,
+        epochs=epochs,
+        device=device,
+        proben1=proben1,
+        log_dir=log_dir if log else None,
+    )
+    results = []
+    try:
+        for result in pending:
+            results.append(result)
+            show(result)
+    finally:  # whatever ends the run, the work that is done is shown
+        if parts := summary(results):
+            show(*parts)
+    if log:
+        print(f"\nTo see the curves and figures: tensorboard --logdir {shlex.quote(str(log_dir))}")
+    if results[-1].interrupted:
+        raise typer.Exit(_INTERRUPTED)
