@@ -15,7 +15,7 @@ class Experiment(NamedTuple):
 EXPERIMENTS = {
     "perceptron": Experiment("Random search and Rosenblatt's rule", "perceptron:teach", epochs=1000, lr=0.3),
     "steps": Experiment("The class note's step networks, wired by hand", "steps:teach"),
-    "minimum": Experiment("Two step searches, and gradient descent", "descent:teach"),
+    "minimum": Experiment("Two step searches, and gradient descent", "descent:teach", lr=0.05),
     "worked": Experiment("The sigmoid, the chain rule and a worked step", "worked:teach"),
     "black-box": Experiment("The opening table, in its own units", "black_box:teach", (4, 3, 3, 2), 8000),
     "xor": Experiment("XOR, which needs hidden layers", "patterns:xor", (2, 4, 4, 1), 8000),

@@ -21,11 +21,12 @@ from retroprop.networks.architecture import sizes_text
 from retroprop.networks.inspection import inspect
 from retroprop.networks.mlp import MLP
 from retroprop.reports import figures
-from retroprop.reports.figures.drawings import MOST_NEURONS
 from retroprop.reports.terminal import Sheet
 from retroprop.training import measures
 from retroprop.training.job import Examples
 from retroprop.training.run import Run
+
+_WIDEST_DRAWN = 12  # neurons in a layer; beyond it, the weights are a tangle
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Lesson:
         **options: Any,
     ) -> Trial:
         """Trains copies of the net both ways. `part` names one of an experiment's several trainings."""
-        both = compare(net, *rows, **self._recipe(part), **options)
+        both = compare(net, rows[0], rows[1], **self._recipe(part), **options)
         judge = judge or partial(mark, rows=rows)
         marks = (judge(both.delta.net), judge(both.autograd.net))
         errors = (_final_error(both.delta, rows), _final_error(both.autograd, rows))
@@ -70,7 +71,7 @@ class Lesson:
 
     def train(self, net: nn.Module, rows: Rows, part: str, **options: Any) -> Run:
         """Trains a copy of the net, one way only."""
-        run = train(copy.deepcopy(net), *rows, **self._recipe(part), **options)
+        run = train(copy.deepcopy(net), rows[0], rows[1], **self._recipe(part), **options)
         self._heed(run)
         return run
 
@@ -115,7 +116,7 @@ class Lesson:
 
     def draw_training(self, trial: Trial) -> None:
         self.draw("losses", figures.loss_curves, trial.comparison, title=f"{trial.label}: both ways")
-        if max(self.layers) <= MOST_NEURONS:
+        if max(self.layers) <= _WIDEST_DRAWN:
             self.draw("network", figures.network, trial.net, title=f"{trial.label}: the trained weights")
 
 

@@ -39,6 +39,10 @@ class Trial(NamedTuple):
     def mark(self) -> Mark:
         return self.marks[0]
 
+    @property
+    def drifted(self) -> bool:
+        return self.comparison.gradient_gap < 1e-10 and self.comparison.weight_gap > 1e-6
+
 
 class Check(NamedTuple):
     """Numbers that the book prints, beside ours."""
@@ -101,9 +105,14 @@ class Result:
 def summary(results: Iterable[Result]) -> list[Any]:
     """The one table of every net trained both ways, and under it whatever went wrong."""
     results, parts = list(results), []
-    header = ("experiment", "way", "error", "right", "updates/s", "grad. gap", "weight gap")
+    header = ("experiment", "way", "error", "right", "updates/s", "grad gap", "weight gap")
     if rows := [row for result in results for trial in result.trials for row in _rows(trial)]:
         parts = [heading("The delta rule and autograd, from one start"), "", Sheet(header, rows, 5)]
+    if drifted := [trial.label for result in results for trial in result.trials if trial.drifted]:
+        parts.append(
+            f"\nIn {', '.join(drifted)} the gradients agree but the weights drift apart: "
+            "where training is unstable, it magnifies a difference in rounding."
+        )
     troubles = {
         "Did not learn": [result.name for result in results if result.failures],
         "Differs from the book": [r.name for r in results if not all(check.agrees for check in r.checks)],

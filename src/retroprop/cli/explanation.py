@@ -64,11 +64,11 @@ def _example(name: str | None, options: dict[str, Any]) -> tuple[Any, Any, Any]:
         )
     if name == "mazur":
         return mazur()
-    options = {"seed": 0, "init": "book", "dtype": torch.float64} | options
+    options = {"seed": 0, "init": "book", "dtype": torch.float64, **options}
     if name is None:
         net = MLP(options.pop("layers"), **options)
         return net, torch.ones(1, net.sizes[0]), torch.ones(1, net.sizes[-1])
-    rows = getattr(datasets, _TABLES[name])()
+    x, y = getattr(datasets, _TABLES[name])()
     if name == "perceptron":
-        return Perceptron(2, **options), *rows
-    return MLP(options.pop("layers", EXPERIMENTS[name].layers), **options), *rows
+        return Perceptron(2, **options), x, y
+    return MLP(options.pop("layers", EXPERIMENTS[name].layers), **options), x, y

@@ -55,10 +55,10 @@ def explain(
 
     ways = (way(architecture, found, weights, x, y, lr) for way in (by_delta, by_autograd))
     writer = _Writer(architecture, found, y[0], lr, *ways)
-    which = f" (row {row} of {len(inputs)}, counting from 0)" if len(inputs) > 1 else ""
+    which = f"\nThat is row {row} of {len(inputs)}, counting from 0." if len(inputs) > 1 else ""
     return Explanation(
         title=f"One training step of a {sizes_text(architecture.sizes)} net",
-        setting=f"Input a^(1) = ({_listed(x[0])}), target t = ({_listed(y[0])}){which}, rate α = {lr:g}.",
+        setting=f"Input a^(1) = ({_listed(x[0])}), target t = ({_listed(y[0])}), rate α = {lr:g}.{which}",
         sections=tuple(writer.sections()),
         digits=9 if weights.dtype == torch.float64 else 6,
     )

@@ -8,7 +8,7 @@ from retroprop.book.lesson import Lesson
 from retroprop.book.minimum import Trace, parabola, sextic
 from retroprop.reports import figures
 
-_SLOPES = {parabola: minimum.parabola_slope, sextic: minimum.sextic_slope}
+_SLOPES: dict[Any, minimum.Function] = {parabola: minimum.parabola_slope, sextic: minimum.sextic_slope}
 _RESTARTS = 10
 
 

@@ -55,7 +55,7 @@ def fitted_series(
     ax.plot(x, y, ".", color=GREY, markersize=4, label="training points")
     if held_out is not None:
         ax.plot(*(array(part).ravel() for part in held_out), "kx", markersize=4, label="held-out points")
-    grid = np.linspace(*ax.dataLim.intervalx, 400)[:, None]
+    grid = np.linspace(ax.dataLim.x0, ax.dataLim.x1, 400)[:, None]
     labelled = nets if isinstance(nets, Mapping) else {"the net": nets}
     for (label, net), colour, dash in zip(labelled.items(), cycle(COLOURS), cycle(DASHES)):
         ax.plot(grid, answers(net, grid), color=colour, linestyle=dash, lw=2, label=label)

@@ -18,13 +18,14 @@ from retroprop.reports.figures.curves import loss_curves
 
 _SHADES = LinearSegmentedColormap.from_list("false to true", ["#F7D89A", "#FFFFFF", "#8FC1E3"])
 _MOST_PANELS = 5
+_KEY: dict[str, Any] = {"fontsize": "small", "frameon": False, "columnspacing": 1.0, "handletextpad": 0.4}
 
 
 def decision_regions(
     net: nn.Module, x: Any, y: Any, *, title: str = "Decision regions", ax: Axes | None = None
 ) -> Figure:
     """The rows over the net's answers, and its boundary: for step neurons, the first layer's lines."""
-    figure, ax = blank(ax, 4.4, 4.4)
+    figure, ax = blank(ax, 4.2, 4.6)
     key = _draw_regions(ax, net, x, y)
     ax.set_title(title, parse_math=False)
     ax.legend(handles=key, loc="upper center", bbox_to_anchor=(0.5, -0.14), ncols=3, **_KEY)
@@ -51,11 +52,12 @@ def decision_history(
 
 def overview(comparison: Any, x: Any, y: Any) -> Figure:
     """What `rp.compare` gave: the trained net's regions beside both ways' losses."""
-    figure = Picture(9.0, 3.9)
+    figure = Picture(9.0, 4.0)
     left, right = figure.subplots(1, 2, width_ratios=(2, 3))
     net = comparison.delta.net
     sizes = sizes_text(inspect(net).architecture.sizes)
-    decision_regions(net, x, y, title=f"What a {sizes} net answers", ax=left)
+    figure.legend(handles=_draw_regions(left, net, x, y), loc="outside lower left", ncols=3, **_KEY)
+    left.set_title(f"What a {sizes} net answers")
     loss_curves(comparison, title="Both ways, from one start", ax=right)
     return figure
 
@@ -86,9 +88,6 @@ def decision_plane(net: nn.Module, x: Any, y: Any, *, title: str = "The sum as a
         handles=[*ax.get_legend_handles_labels()[0], _boundary()], loc="outside lower center", ncols=3, **_KEY
     )
     return figure
-
-
-_KEY: dict[str, Any] = {"fontsize": "small", "frameon": False, "columnspacing": 1.0, "handletextpad": 0.4}
 
 
 def _first_layer(net: nn.Module) -> tuple[np.ndarray, np.ndarray, Step | None]:

@@ -13,7 +13,7 @@ from retroprop.networks.architecture import sizes_text
 from retroprop.networks.inspection import inspect
 from retroprop.reports.figures.canvas import BLUE, ORANGE, RED, Picture, answers, array
 
-MOST_NEURONS = 32
+_MOST_NEURONS = 32
 _MOST_NUMBERED_WEIGHTS = 16  # between two layers
 _MOST_DIGITS = 60
 # Top, upper left, upper right, middle, lower left, lower right, bottom: each from (x, y) to (x, y).
@@ -34,9 +34,9 @@ def network(net: nn.Module, *, title: str = "The network and its weights") -> Fi
     """A line a weight, as thick as it is large, and each threshold u in its neuron."""
     found = inspect(net)
     sizes, layers = found.architecture.sizes, found.architecture.with_weights(found.read())
-    if max(sizes) > MOST_NEURONS:
+    if max(sizes) > _MOST_NEURONS:
         raise ValueError(
-            f"a {sizes_text(sizes)} net is too wide to draw: the limit is {MOST_NEURONS} a layer"
+            f"a {sizes_text(sizes)} net is too wide to draw: the limit is {_MOST_NEURONS} a layer"
         )
     figure = Picture(max(2.7 * len(layers) + 1, 6), min(1.05 * max(sizes), 0.5 * max(sizes) + 3) + 1.3)
     ax = figure.subplots()
@@ -46,7 +46,7 @@ def network(net: nn.Module, *, title: str = "The network and its weights") -> Fi
     for k, (w, u, _) in enumerate(layers):
         _draw_weights(ax, places[k], places[k + 1], array(w), largest)
         _draw_neurons(
-            ax, places[k + 1], [""] * len(w) if u is None else [f"{value:.2f}" for value in array(u)]
+            ax, places[k + 1], [""] * len(w) if u is None else [_signed(value) for value in array(u)]
         )
     ax.set_xticks(range(len(sizes)), [f"layer {k + 1}" for k in range(len(sizes))])
     ax.set(xlim=(-0.2, len(layers) + 0.2), ylim=(-max(sizes) / 2, max(sizes) / 2), yticks=[], frame_on=False)
@@ -68,12 +68,16 @@ def _draw_weights(ax: Axes, below: np.ndarray, above: np.ndarray, w: np.ndarray,
         if w.size <= _MOST_NUMBERED_WEIGHTS:
             along = 0.2 if len(below) > len(above) else 0.8  # near the end where the lines lie apart
             x, y = below[j] + along * (above[i] - below[j])
-            label = {"boxstyle": "round,pad=0.1", "color": "white", "alpha": 0.9}
-            ax.text(x, y, f"{weight:.2f}", ha="center", va="center", fontsize=8, bbox=label)
+            label = {"boxstyle": "square,pad=0.15", "color": "white"}
+            ax.text(x, y, _signed(weight), ha="center", va="center", fontsize=8, bbox=label)
+
+
+def _signed(value: float) -> str:
+    return f"{value + 0:.2f}".replace("-", "−")  # a hyphen would pass for a piece of a dashed line
 
 
 def _draw_neurons(ax: Axes, places: np.ndarray, labels: list[str]) -> None:
-    ax.plot(*places.T, "o", color="white", markeredgecolor="black", markersize=30, zorder=4)
+    ax.plot(*places.T, "o", color="white", markeredgecolor="black", markersize=33, zorder=4)
     for (x, y), label in zip(places, labels, strict=True):
         ax.text(x, y, label, ha="center", va="center", fontsize=8, zorder=5)
 

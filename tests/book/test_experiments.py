@@ -1,0 +1,151 @@
+import signal
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+from torch import nn
+
+import retroprop as rp
+from retroprop.book.lesson import Snapshots
+from retroprop.book.results import Check
+
+
+def words(result):
+    return " ".join(repr(result).split())
+
+
+@pytest.fixture(scope="module")
+def perceptron():
+    return rp.book.run("perceptron", epochs=100)
+
+
+@pytest.mark.parametrize(("name", "count"), [("steps", 5), ("minimum", 10), ("worked", 6)])
+def test_every_printed_number_comes_out(name, count):
+    checks = rp.book.run(name).checks
+    assert len(checks) == count
+    assert [check for check in checks if not check.agrees] == []
+
+
+def test_a_check_can_fail():
+    assert Check("", "0.73106, -2", (0.731059, -2.0)).agrees
+    assert not Check("", "0.73106, -2", (0.731054, -2.0)).agrees
+    result = rp.book.Result("made-up", "", checks=[Check("a sum", "6.842", (6.843,))])
+    assert "6.842 6.843 NO" in words(result) and "Differs from the book: made-up" in words(result)
+
+
+def test_the_perceptron_learns_all_but_xor_and_its_twin_agrees(perceptron):
+    assert perceptron.checks[0].ours == pytest.approx((6.842, 3.1227), abs=1e-12)
+    assert [trial.comparison.delta.status for trial in perceptron.trials] == ["converged"] * 5 + ["finished"]
+    assert [trial.mark.text for trial in perceptron.trials[:5]] == ["4/4"] * 5
+    assert max(trial.comparison.weight_gap for trial in perceptron.trials) < 1e-12
+    assert {trial.comparison.delta.recipe.lr for trial in perceptron.trials} == {0.3}
+    assert "XOR cannot be learned" in words(perceptron) and "not separable" in words(perceptron)
+    assert "the book's two runs took 6 and 29" in words(perceptron)
+
+
+def test_the_tie_at_zero_fires_only_in_the_class_note():
+    on_the_line = [[1.0, 0.0]]
+    assert rp.Perceptron(2, convention="note").set([1, 1], 1)(on_the_line) == 1
+    assert rp.Perceptron(2, convention="book").set([1, 1], -1)(on_the_line) == 0
+
+
+def test_too_few_passes_are_a_failure_but_xor_never_is():
+    result = rp.book.run("perceptron", epochs=1, lr=0.001)
+    assert any("NOT learn: AND has" in failure for failure in result.failures)
+    assert not any("XOR" in failure for failure in result.failures)
+
+
+def test_the_chain_rule_is_the_same_three_ways():
+    slopes = [float(slope) for _, slope in rp.book.run("worked").text[0].rows]
+    assert slopes[0] > 0 and slopes == pytest.approx([slopes[0]] * 3, abs=1e-12)
+
+
+def test_xor_follows_the_books_recipe():
+    result = rp.book.run("xor", seed=3, epochs=25)
+    x, y = rp.datasets.xor()
+    net = rp.MLP([2, 4, 4, 1], init="book", seed=3, dtype=torch.float64)
+    optimizer = torch.optim.SGD(net.parameters(), lr=0.4)
+    for row in [0, 1, 2, 3] * 25:
+        optimizer.zero_grad()
+        (0.5 * (y[row] - net(x[row])) ** 2).sum().backward()
+        optimizer.step()
+    flat = nn.utils.parameters_to_vector
+    torch.testing.assert_close(flat(result.net.parameters()), flat(net.parameters()), rtol=0, atol=1e-12)
+    assert result.trials[0].errors == pytest.approx([(0.5 * (y - net(x)) ** 2).mean().item()] * 2)
+
+
+@pytest.mark.parametrize(
+    ("name", "reference"),
+    [("xor", "94.5% of 1,000"), ("digits", "69.8% of 1,000"), ("series", "0.78 to 0.97")],
+)
+def test_a_run_that_fails_says_so_beside_the_rate_over_seeds(name, reference):
+    result = rp.book.run(name, epochs=1)
+    assert not result.learned
+    assert (
+        "did NOT learn" in words(result) and reference in words(result) and "its own epochs" in words(result)
+    )
+    assert result.trials[0].comparison.gradient_gap < 1e-10
+
+
+def test_the_black_box_answers_in_its_own_units():
+    result = rp.book.run("black-box", layers=[4, 3, 2], lr=4, epochs=600)
+    answers = result.net([[4, 5, 7, 8], [7, 2, 3, 6], [3, 7, 0, 1]])
+    assert answers.round().tolist() == [[18, 32], [21, 54], [43, 19]]
+    assert result.learned
+
+
+def test_patience_beats_the_first_rise():
+    [sheet] = [part for part in rp.book.run("overfitting").text if not isinstance(part, str)]
+    first_rise, patience = ([float(cell.replace(",", "")) for cell in row[1:]] for row in sheet.rows)
+    for waits, last, best, *_ in (first_rise, patience):
+        assert last == min(best + waits, 10_000)
+    assert first_rise[-1] < 0.3 < 0.6 < patience[-1]
+
+
+def test_the_diagnosis_is_judged_on_its_test_rows():
+    result = rp.book.run("diagnosis", epochs=10)
+    x, y = rp.datasets.breast_cancer().test
+    right = ((result.net(x) > 0.5) == y).sum().item()
+    assert result.trials[0].mark.text == f"{right}/143" and right > 0.85 * 143
+
+
+def test_a_proben1_folder_adds_diabetes(tmp_path):
+    counts = "".join(f"{part}_examples=10\n" for part in ("training", "validation", "test"))
+    rows = ("0 " * 8 + "1 0\n" + "1 " * 8 + "0 1\n") * 15
+    (tmp_path / "diabetes1.dt").write_text(f"bool_in=0\nreal_in=8\nbool_out=2\nreal_out=0\n{counts}{rows}")
+    diagnosis, diabetes = rp.book.run_all(["diagnosis"], proben1=tmp_path, epochs=1)
+    assert (diagnosis.name, diabetes.name, diabetes.net.sizes) == ("diagnosis", "diabetes", (8, 4, 2))
+    assert diabetes.trials[0].mark.text.endswith("/10") and "24.10%" in words(diabetes)
+
+
+def test_logs_and_figures_are_saved_and_a_second_run_keeps_apart(tmp_path):
+    first, second = (rp.book.run("digits", epochs=3, log_dir=tmp_path) for _ in range(2))
+    assert (first.log_dir.name, second.log_dir.name) == ("digits", "digits-2")
+    assert sorted(path.name for path in first.log_dir.iterdir()) == ["autograd", "delta", "figures"]
+    assert {path.stem for path in first.log_dir.glob("figures/*.png")} == {"losses", "network", "readings"}
+    losses = EventAccumulator(str(first.log_dir / "autograd")).Reload().Scalars("loss")
+    assert [event.value for event in losses] == pytest.approx(first.trials[0].comparison.autograd.losses)
+
+
+def test_nothing_is_written_or_reseeded_unless_asked(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    state = torch.get_rng_state()
+    assert set(rp.book.run("steps").figures) == {"and-line", "and-plane", "xor-lines", "xor-network"}
+    assert not list(tmp_path.iterdir()) and torch.equal(torch.get_rng_state(), state)
+
+
+def test_ctrl_c_keeps_what_was_trained_and_skips_the_rest(monkeypatch):
+    monkeypatch.setattr(
+        Snapshots, "__call__", lambda _, run: run.epochs == 2 and signal.raise_signal(signal.SIGINT)
+    )
+    [result] = rp.book.run_all(["xor", "digits"], epochs=50)
+    assert result.interrupted and result.trials[0].comparison.delta.epochs == 2
+    assert "Interrupted: xor" in words(result) and "NOT learn" not in words(result)
+
+
+@pytest.mark.gpu
+@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a CUDA device")
+def test_the_book_runs_on_a_gpu(tmp_path):
+    results = list(rp.book.run_all(device="cuda", epochs=1, log_dir=tmp_path))
+    assert all(check.agrees for result in results for check in result.checks)
+    assert max(trial.comparison.weight_gap for result in results for trial in result.trials) < 1e-9
