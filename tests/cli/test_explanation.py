@@ -26,6 +26,12 @@ def test_a_net_and_a_row_of_ones_own():
     assert output == rp.explain(start([2, 3, 1], 4, activation="tanh"), [0.5, -1], [2], lr=0.1).markdown()
 
 
+def test_a_saved_net(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rp.save(net := start([2, 2, 1], 5), "net.safetensors")
+    assert explain("--model net.safetensors --input 1,0") == f"{rp.explain(net, [1, 0], [1])}\n"
+
+
 def test_a_row_of_the_books_tables():
     assert explain("digits --row 8") == f"{rp.explain(start([7, 4, 4, 4]), *rp.datasets.digits(), row=8)}\n"
     assert "= (1, 0), target t = (0.5)" in explain("xor --row 1 --target 0.5")
@@ -37,6 +43,7 @@ def test_a_row_of_the_books_tables():
     [
         ("nand", "unknown example"),
         ("mazur --layers 2-2-2", "takes no --layers"),
+        ("xor --model net.safetensors", "brings its own net"),
         ("--input a,b", "--input takes values"),
         ("--layers 2-2-1 --input 1,2,3", "2 inputs"),
         ("xor --row 4", "row runs from 0 to 3"),

@@ -1,5 +1,6 @@
 """`retroprop explain`."""
 
+from pathlib import Path
 from typing import Annotated, Any
 
 from typer import Argument, Option
@@ -12,8 +13,9 @@ _EXAMPLES = ", ".join(["mazur", *_TABLES])
 
 
 def explain(
-    example: Annotated[str | None, Argument(help=f"One of {_EXAMPLES}; mazur without --layers.")] = None,
+    example: Annotated[str | None, Argument(help=f"One of {_EXAMPLES}. By default, mazur.")] = None,
     layers: Annotated[str | None, Option(help="Layer sizes, like 2-2-1.")] = None,
+    model: Annotated[Path | None, Option(help="A net or run that rp.save wrote.")] = None,
     x: Annotated[str | None, Option("--input", help="One row, like 1,0. Ones without an example.")] = None,
     y: Annotated[str | None, Option("--target", help="Its targets. Ones without an example.")] = None,
     row: Annotated[int, Option(help="Which of the example's rows, counting from 0.")] = 0,
@@ -25,7 +27,7 @@ def explain(
     markdown: Annotated[bool, Option("--markdown", help="Write Markdown, with LaTeX formulas.")] = False,
 ) -> None:
     """Work out one training step, number by number, in the book's notation."""
-    example = example or ("mazur" if layers is None else None)
+    example = example or ("mazur" if layers is None and model is None else None)
     if example not in (None, "mazur", *_TABLES):
         raise ValueError(f"unknown example {example!r}: use one of {_EXAMPLES}, or --layers")
     sizes = None if layers is None else parse_layers(layers)
@@ -33,11 +35,13 @@ def explain(
     own_y = None if y is None else parse_list(y, float, "--target")
     given = {"layers": sizes, "seed": seed, "activation": activation, "output": output}
     options = {name: value for name, value in given.items() if value is not None}
+    if model and (example or options):
+        raise ValueError("--model brings its own net, so it takes no example, layers, seed or activations")
 
     from retroprop.book.chapters.worked import MAZUR_RATE
     from retroprop.reports import explanation, terminal
 
-    net, inputs, targets = _example(example, options)
+    net, inputs, targets = _saved(model) if model else _example(example, options)
     if own_x or own_y:
         if not 0 <= row < len(inputs):
             raise ValueError(f"row runs from 0 to {len(inputs) - 1}, not {row}")
@@ -48,6 +52,22 @@ def explain(
         print(step.markdown(), end="")
     else:
         terminal.show(step)
+
+
+def _saved(path: Path) -> tuple[Any, Any, Any]:
+    from retroprop import Run, load
+
+    thing = load(path)
+    return _with_ones(thing.net if isinstance(thing, Run) else thing)
+
+
+def _with_ones(net: Any) -> tuple[Any, Any, Any]:
+    import torch
+
+    from retroprop.networks.inspection import inspect
+
+    sizes = inspect(net).architecture.sizes
+    return net, torch.ones(1, sizes[0]), torch.ones(1, sizes[-1])
 
 
 def _example(name: str | None, options: dict[str, Any]) -> tuple[Any, Any, Any]:
@@ -66,8 +86,7 @@ def _example(name: str | None, options: dict[str, Any]) -> tuple[Any, Any, Any]:
         return mazur()
     options = {"seed": 0, "init": "book", "dtype": torch.float64, **options}
     if name is None:
-        net = MLP(options.pop("layers"), **options)
-        return net, torch.ones(1, net.sizes[0]), torch.ones(1, net.sizes[-1])
+        return _with_ones(MLP(options.pop("layers"), **options))
     x, y = getattr(datasets, _TABLES[name])()
     if name == "perceptron":
         return Perceptron(2, **options), x, y

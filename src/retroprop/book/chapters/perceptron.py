@@ -34,7 +34,7 @@ def teach(lesson: Lesson) -> None:
         trial = lesson.compare(start, rows, part=part, callback=snapshots if part == "AND" else None)
         run, net = trial.comparison.delta, trial.net
         assert isinstance(net, Perceptron)
-        weights = (listed(net.weight, ".3f"), listed(net.threshold, ".3f"))
+        weights = (listed(net.weight, ".4g"), listed(net.threshold, ".4g"))
         table.append((task, *weights, f"{run.epochs:,}", trial.mark.text))
         _judge(lesson, task, run, rows)
         if part == "AND":
@@ -62,4 +62,4 @@ def _judge(lesson: Lesson, task: str, run: Run, rows: datasets.Rows) -> None:
     if run.separable is False:
         lesson.say(f"{task} cannot be learned, as the book says. {run.message}")
     elif (right := mark(run.net, rows)).value < 1:
-        lesson.verdict(False, f"{task} has {right.text} rows right when the epochs run out")
+        lesson.verdict(False, f"{task} has {right.text} rows right in epoch {run.epochs:,}")

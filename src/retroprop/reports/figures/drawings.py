@@ -73,7 +73,8 @@ def _draw_weights(ax: Axes, below: np.ndarray, above: np.ndarray, w: np.ndarray,
 
 
 def _signed(value: float) -> str:
-    return f"{value + 0:.2f}".replace("-", "−")  # a hyphen would pass for a piece of a dashed line
+    text = f"{value + 0:.2f}" if abs(value) < 100 else f"{value:.3g}"
+    return text.replace("-", "−")  # a hyphen would pass for a piece of a dashed line
 
 
 def _draw_neurons(ax: Axes, places: np.ndarray, labels: list[str]) -> None:
