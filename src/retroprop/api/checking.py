@@ -1,0 +1,78 @@
+"""`check_gradients` and `assert_gradients`."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from retroprop.api.derivatives import checked_problem
+from retroprop.backprop.checker.examination import check
+from retroprop.backprop.checker.report import GradientReport
+from retroprop.backprop.checker.subjects import ModuleSubject, NetSubject
+from retroprop.formulas.losses import LOSSES, SQUARED, Loss
+from retroprop.networks.inputs import as_tensor
+
+
+@torch.inference_mode(False)
+def check_gradients(
+    net: nn.Module,
+    x: Any,
+    y: Any,
+    *,
+    loss: str | Loss | Callable[[Tensor, Any], Tensor] | None = None,
+    row_weights: Any = None,
+    gradient: Callable[[nn.Module, Any, Any], Any] | str | None = None,
+) -> GradientReport:
+    """Checks the delta rule against autograd against finite differences, on a float64 copy of `net`.
+
+    With `gradient(module, x, y)`, a function that returns the gradients by name or in the parameters' order,
+    it checks that instead, on any module; `loss` may then be any function of (output, y) to one number.
+    `gradient="autograd"` checks a module whose hand-written part is a custom `torch.autograd.Function`.
+
+    >>> import retroprop as rp
+    >>> slip = rp.Activation(torch.tanh, lambda s, a: 1 - a, name="slip")
+    >>> report = rp.check_gradients(rp.MLP([2, 3, 1], activation=slip, seed=0), *rp.datasets.xor())
+    >>> report.verdict, report.culprit.split(":")[0]
+    ('fail', "the slope of the activation 'slip' in layer 0")
+    """
+    if gradient is None:
+        network, found, examples, weights = checked_problem(net, x, y, loss, row_weights, torch.float64)  # type: ignore[arg-type]
+        network.require_plain("the delta way")
+        return check(NetSubject(net, found, *examples, weights))
+    if not (callable(gradient) or gradient == "autograd"):
+        raise ValueError(f"gradient is a function of (module, x, y), or 'autograd', not {gradient!r}")
+    if row_weights is not None:
+        raise ValueError("with gradient=, put the row weights into your own loss function")
+    device = next(net.parameters(), torch.empty(0)).device
+    objective = loss if callable(loss) else _mean_row_loss(LOSSES.find(loss or SQUARED))
+    x, y = (_in_float64(part, device, name) for part, name in ((x, "x"), (y, "y")))
+    return check(ModuleSubject(net, objective, x, y, gradient if callable(gradient) else None))
+
+
+def assert_gradients(net: nn.Module, x: Any, y: Any, **options: Any) -> GradientReport:
+    """`check_gradients` for a test: it raises an AssertionError that holds the report, unless that is ok."""
+    __tracebackhide__ = True  # pytest then points at the caller
+    report = check_gradients(net, x, y, **options)
+    if not report.ok:
+        raise AssertionError(f"the gradients do not check out:\n{report}")
+    return report
+
+
+def _in_float64(values: Any, device: torch.device, name: str) -> Any:
+    if values is None or (isinstance(values, Tensor) and not values.is_floating_point()):
+        return values  # whole numbers may be indices or class labels
+    return as_tensor(values, torch.float64, device, name).detach().clone()
+
+
+def _mean_row_loss(loss: Loss) -> Callable[[Tensor, Tensor], Tensor]:
+    """A paired loss takes the module's outputs as logits."""
+
+    def objective(output: Tensor, y: Tensor) -> Tensor:
+        if y is None or y.shape not in (output.shape, output.shape[:-1] * (output.shape[-1] == 1)):
+            raise ValueError(f"y must have the shape of the module's output, {tuple(output.shape)}")
+        return loss.value(output, y.reshape(output.shape).to(output)).sum() / (
+            len(output) if output.ndim > 1 else 1
+        )
+
+    return objective

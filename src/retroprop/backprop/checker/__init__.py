@@ -1,0 +1,1 @@
+"""The gradient checker: a hand-written gradient against autograd against finite differences."""

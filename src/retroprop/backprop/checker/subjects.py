@@ -1,0 +1,144 @@
+"""What can be checked: one of our nets, or any module with a hand-written gradient. Both are float64 copies."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from itertools import compress
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from retroprop.backprop import autograd, ways
+from retroprop.backprop.checker.formulas import Finding, check_formulas
+from retroprop.formulas.losses import Loss
+from retroprop.networks.architecture import unflatten
+from retroprop.networks.inspection import inspect
+
+
+class WrongGradient(Exception):
+    """A hand-written gradient that does not even fit the parameters."""
+
+
+class Subject(ABC):
+    """A loss as a function of flat weights. Its gradients are by name, for the parameters that train."""
+
+    hand_name: str
+
+    def __init__(self, module: nn.Module, x: Any) -> None:
+        self.module, self.x = copy.deepcopy(module).double(), x
+        self.parameters = dict(self.module.named_parameters())
+        self.trained = [name for name, parameter in self.parameters.items() if parameter.requires_grad]
+        if not self.trained:
+            raise ValueError("this module has no parameter that trains, so there is no gradient to check")
+        self.start = torch.cat([parameter.detach().flatten() for parameter in self.parameters.values()])
+
+    def parts(self, flat: Tensor) -> dict[str, Tensor]:
+        shapes = [tuple(parameter.shape) for parameter in self.parameters.values()]
+        return dict(zip(self.parameters, unflatten(flat, shapes), strict=True))
+
+    def move_to(self, flat: Tensor) -> None:
+        for name, values in self.parts(flat).items():
+            self.parameters[name].detach().copy_(values)
+
+    @abstractmethod
+    def losses(self, points: Tensor) -> Tensor:
+        """The loss at each of [points, weights]."""
+
+    @abstractmethod
+    def gradients(self, flat: Tensor) -> tuple[dict[str, Tensor] | None, dict[str, Tensor]]:
+        """By hand, if there is such a way, and by autograd."""
+
+    def findings(self, flat: Tensor) -> list[Finding]:
+        return []
+
+
+class NetSubject(Subject):
+    hand_name = "the delta rule's backward pass"
+
+    def __init__(self, net: nn.Module, loss: Loss, x: Tensor, y: Tensor, row_weights: Tensor | None) -> None:
+        super().__init__(net, x)
+        self.network, self.loss, self.y, self.row_weights = inspect(self.module), loss, y, row_weights
+
+    def losses(self, points: Tensor) -> Tensor:
+        architecture, weights = self.network.architecture, 1 if self.row_weights is None else self.row_weights
+        losses = []
+        for part in points.split(max(1, 2**22 // (len(self.x) * sum(architecture.sizes)))):
+            s, a = autograd.forward(architecture.with_weights(part), self.x)
+            losses.append((self.loss.terms(s, a, self.y).sum(-1) * weights).mean(-1))
+        return torch.cat(losses)
+
+    def gradients(self, flat: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        self.move_to(flat)
+        by_hand, by_autograd = (
+            ways.gradient(self.network, self.loss, self.x, self.y, self.row_weights, way)
+            for way in ways.METHODS
+        )
+        return by_hand, by_autograd
+
+    def findings(self, flat: Tensor) -> list[Finding]:
+        return list(check_formulas(self.network.architecture.with_weights(flat), self.loss, self.x, self.y))
+
+
+class ModuleSubject(Subject):
+    """Without a `gradient` function, the hand-written part is a custom `torch.autograd.Function` inside."""
+
+    hand_name = "the hand-written gradient function"
+
+    def __init__(
+        self, module: nn.Module, objective: Callable, x: Any, y: Any, gradient: Callable | None
+    ) -> None:
+        super().__init__(module, x)
+        self.objective, self.y, self.gradient = objective, y, gradient
+        with torch.random.fork_rng(devices=[]), torch.no_grad():
+            first, second = self.losses(self.start.expand(2, -1))
+        if first != second and first.isfinite():
+            raise ValueError(
+                "this module answers differently each time; with dropout, call module.eval() first"
+            )
+
+    def losses(self, points: Tensor) -> Tensor:
+        losses = []
+        for flat in points:
+            self.move_to(flat)
+            losses.append(self._loss())
+        return torch.stack(losses)
+
+    def _loss(self) -> Tensor:
+        loss = self.objective(self.module(self.x), self.y)
+        if not isinstance(loss, Tensor) or loss.numel() != 1:
+            raise ValueError("loss(output, y) must return a tensor of one number")
+        return loss.reshape(())
+
+    def gradients(self, flat: Tensor) -> tuple[dict[str, Tensor] | None, dict[str, Tensor]]:
+        self.move_to(flat)
+        with torch.enable_grad():
+            leaves = [self.parameters[name] for name in self.trained]
+            by_autograd = dict(
+                zip(
+                    self.trained,
+                    torch.autograd.grad(self._loss(), leaves, materialize_grads=True),
+                    strict=True,
+                )
+            )
+        if self.gradient is None:
+            return None, by_autograd
+        self.module.zero_grad()
+        fresh = copy.deepcopy(self.module)  # the function may well update the weights
+        fresh.requires_grad_(False)
+        return self._fitted(self.gradient(fresh, self.x, self.y)), by_autograd
+
+    def _fitted(self, given: Any) -> dict[str, Tensor]:
+        if not isinstance(given, Mapping):
+            given = [given] if isinstance(given, Tensor) else list(given)
+            if len(given) == len(self.parameters):
+                given = list(compress(given, (name in self.trained for name in self.parameters)))
+            given = dict(zip(self.trained, given, strict=False))
+        fitted = {}
+        for name in self.trained:
+            if given.get(name) is None:
+                raise WrongGradient(name, f"it returns no gradient for {name!r}")
+            fitted[name] = torch.as_tensor(given[name]).detach().to(self.start)
+            if (found := tuple(fitted[name].shape)) != (wanted := tuple(self.parameters[name].shape)):
+                raise WrongGradient(name, f"its gradient for {name!r} has shape {found}, not {wanted}")
+        return fitted
