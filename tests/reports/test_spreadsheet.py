@@ -4,7 +4,7 @@ import io
 import numpy as np
 import pandas as pd
 
-from retroprop.tables.writing import write_csv
+from retroprop.reports.spreadsheet import write_csv
 
 
 def written(columns):

@@ -15,10 +15,18 @@ from retroprop.training.recipe import check_method, find_loss
 
 
 def checked_problem(
-    net: nn.Module, x: Any, y: Any, loss: str | Loss | None, row_weights: Any = None
+    net: nn.Module,
+    x: Any,
+    y: Any,
+    loss: str | Loss | None,
+    row_weights: Any = None,
+    dtype: torch.dtype | None = None,
 ) -> tuple[Network, Loss, Examples, Tensor | None]:
     network = inspect(net)
-    found, like = find_loss(network.architecture, loss), next(iter(network.parameters.values()))
+    found, like = (
+        find_loss(network.architecture, loss),
+        torch.empty(0, dtype=dtype or network.dtype, device=network.device),
+    )
     examples = checked_examples(network.architecture, found, x, y, like)
     weights = checked_row_weights(row_weights, len(examples.x))
     return network, found, examples, None if weights is None else scaled_row_weights(weights, like)[0]

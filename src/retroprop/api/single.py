@@ -13,11 +13,11 @@ from torch import nn
 from retroprop.networks.inspection import Network, inspect
 from retroprop.reports.progress import ProgressBars, wants_progress
 from retroprop.training.agreement import Audit, Gaps
-from retroprop.training.data import check_reachable, checked_examples, checked_row_weights, checked_validation
+from retroprop.training.data import checked_data, checked_row_weights
+from retroprop.training.job import Data
 from retroprop.training.observers import Callback, Observer, drive, thinned
 from retroprop.training.recipe import Recipe, check_count, engines_by_method
 from retroprop.training.run import Run
-from retroprop.training.setup import Data
 from retroprop.training.solo import Solo
 
 _GAP_LOOKS = 50
@@ -141,11 +141,9 @@ def compare(
 
 
 def _data(network: Network, recipe: Recipe, x: Any, y: Any, row_weights: Any, validation: Any) -> Data:
-    architecture, like = network.architecture, next(iter(network.parameters.values()))
-    training = checked_examples(architecture, recipe.loss, x, y, like)
-    check_reachable(architecture, recipe.loss, training.y)
-    validation = checked_validation(architecture, recipe.loss, validation, like)
-    return Data(training, validation, checked_row_weights(row_weights, len(training.x)))
+    like = next(iter(network.parameters.values()))
+    data = checked_data(network.architecture, recipe.loss, x, y, validation, like)
+    return data._replace(row_weights=checked_row_weights(row_weights, len(data.training.x)))
 
 
 def _observers(

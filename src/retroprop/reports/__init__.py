@@ -1,1 +1,5 @@
 """What a run shows: TensorBoard, figures, tables and progress."""
+
+import lazy_loader
+
+__getattr__, __dir__, __all__ = lazy_loader.attach(__name__, submodules=["figures"])

@@ -33,7 +33,7 @@ class Board(Observer):
             self._file = file = EventFile(self.folder)
             settings = describe(solo.job.architecture, solo.recipe, solo.job.rows)
             settings |= {"kind": "run", "seed": getattr(solo.network.module, "seed", None)}
-            file.hyperparameters(settings, trial="/".join(self.folder.absolute().parts[-3:]))
+            file.hyperparameters(settings)
             file.graph(solo.job.architecture)
         self._log(self._log_net)
 

@@ -8,6 +8,8 @@ from typing import Any
 
 import numpy as np
 from tensorboard.compat.proto import attr_value_pb2, event_pb2, graph_pb2, summary_pb2
+from tensorboard.plugins.custom_scalar import layout_pb2
+from tensorboard.plugins.custom_scalar import metadata as layout_metadata
 from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
@@ -62,6 +64,7 @@ class EventFile:
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
+        self._name = "/".join(folder.absolute().parts[-3:])
         self._records = RecordWriter((folder / f"events.out.tfevents.{time.time_ns()}.retroprop").open("xb"))
         self._write(0, file_version="brain.Event:2")
 
@@ -85,6 +88,14 @@ class EventFile:
         image = {"encoded_image_string": png, "width": width, "height": height, "colorspace": 4}
         self._summary(step, [{"tag": tag, "image": image}])
 
+    def band(self, title: str, low: str, middle: str, high: str) -> None:
+        """Draws three scalars as a line in a band, on the Custom Scalars tab."""
+        chart = {"title": title, "margin": {"series": [{"value": middle, "lower": low, "upper": high}]}}
+        layout = layout_pb2.Layout(category=[{"title": "quantiles", "chart": [chart]}])
+        tensor = {"dtype": "DT_STRING", "string_val": [layout.SerializeToString()]}
+        plugin = layout_metadata.create_summary_metadata()
+        self._summary(0, [{"tag": layout_metadata.CONFIG_SUMMARY_TAG, "metadata": plugin, "tensor": tensor}])
+
     def graph(self, architecture: Architecture) -> None:
         graph = graph_pb2.GraphDef(versions={"producer": 22})
 
@@ -103,7 +114,7 @@ class EventFile:
         node("output", "Output", (-1, architecture.sizes[-1]), a)
         self._write(0, graph_def=graph.SerializeToString())
 
-    def hyperparameters(self, settings: Mapping[str, Any], trial: str) -> None:
+    def hyperparameters(self, settings: Mapping[str, Any]) -> None:
         kinds = dict.fromkeys(_TEXT_SETTINGS, api_pb2.DATA_TYPE_STRING)
         kinds |= dict.fromkeys(_NUMBER_SETTINGS, api_pb2.DATA_TYPE_FLOAT64)
         schema = api_pb2.Experiment(
@@ -116,7 +127,7 @@ class EventFile:
             if name in kinds and value is not None
         }
         start = plugin_data_pb2.SessionStartInfo(
-            hparams=values, group_name=trial, start_time_secs=time.time()
+            hparams=values, group_name=self._name, start_time_secs=time.time()
         )
         for tag, content in (
             (metadata.EXPERIMENT_TAG, {"experiment": schema}),

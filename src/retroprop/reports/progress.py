@@ -5,7 +5,6 @@ import threading
 from collections.abc import Sequence
 from typing import Any
 
-from retroprop.formulas.stopping import COLUMN
 from retroprop.training.observers import Observer
 from retroprop.training.solo import Solo
 
@@ -73,7 +72,7 @@ class ProgressBars(Observer):
     def tick(self) -> None:
         for solo in self.solos:
             if training := solo.training:
-                detail = f"epoch {training.epoch:,}, loss {training.engine.ledger()[0, COLUMN.loss]:.4g}"
+                detail = f"epoch {training.epoch:,}, loss {training.column('loss')[0]:.4g}"
                 self.bars.update(
                     solo.recipe.method,
                     training.progress - solo.first_epoch,

@@ -1,31 +1,36 @@
 """Writing CSV that is safe to open in a spreadsheet."""
 
 import csv
+import io
 from typing import TextIO
 
 import numpy as np
 import pandas as pd
 from pandas.api.types import is_numeric_dtype
 
-from retroprop.tables.cells import TEXT
-from retroprop.tables.numerals import NUMERAL
-
+_TEXT = pd.StringDtype("pyarrow", na_value=np.nan)
+_SIGNED_NUMBER = r"[-+](?:[\d.,][\d.,' ]*(?:[eE][-+]?\d+)?%?|inf)?"  # or a lone sign
 _ROWS_AT_ONCE = 50_000
 
 
 def write_csv(frame: pd.DataFrame, stream: TextIO) -> None:
     """Write a header and the rows, without the index. Text that would run as a formula gets a leading `'`."""
     writer = csv.writer(stream, lineterminator="\n")
-    writer.writerow(_fields(pd.Series([str(name) for name in frame.columns], dtype=TEXT)))
+    writer.writerow(_fields(pd.Series([str(name) for name in frame.columns], dtype=_TEXT)))
     for start in range(0, len(frame), _ROWS_AT_ONCE):
         rows = frame.iloc[start : start + _ROWS_AT_ONCE]
         writer.writerows(zip(*(_fields(cells) for _, cells in rows.items()), strict=True))
+
+
+def csv_bytes(frame: pd.DataFrame) -> bytes:
+    write_csv(frame, text := io.StringIO())
+    return text.getvalue().encode()
 
 
 def _fields(cells: pd.Series) -> list[str]:
     if is_numeric_dtype(cells):
         return np.where(cells.isna(), "", cells.astype(str)).tolist()
     # The writer leaves a lone carriage return unquoted, and it would start a new row.
-    text = cells.astype(TEXT).fillna("").str.replace(r"\r\n?", "\n", regex=True)
-    formula = text.str.match(r"\s*[-+=@]") & ~text.str.fullmatch(f"(?:[-+]|{NUMERAL})")
+    text = cells.astype(_TEXT).fillna("").str.replace(r"\r\n?", "\n", regex=True)
+    formula = text.str.match(r"\s*[-+=@]") & ~text.str.fullmatch(_SIGNED_NUMBER)
     return text.mask(formula, "'" + text).tolist()

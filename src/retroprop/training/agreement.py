@@ -99,7 +99,7 @@ class Audit(Observer):
 
     def _search_gap(self) -> float:
         job, weights = self.solo.job, self.solo.network.read()
-        if job.rule is not LEVENBERG_MARQUARDT:
+        if job.rule != LEVENBERG_MARQUARDT:
             return math.nan  # random search uses no derivative
         x = sampled(job, job.training).x[:256]
         return ways.relative_gap(

@@ -8,7 +8,7 @@ from torch import Tensor
 from retroprop.formulas.losses import Loss
 from retroprop.networks.architecture import Architecture
 from retroprop.networks.inputs import as_tensor
-from retroprop.training.job import Examples
+from retroprop.training.job import Data, Examples
 from retroprop.training.population import MASKED
 from retroprop.training.recipe import step_of
 
@@ -74,32 +74,39 @@ def check_reachable(architecture: Architecture, loss: Loss, y: Tensor, name: str
             )
 
 
-def checked_validation(
-    architecture: Architecture, loss: Loss, validation: Any, like: Tensor
-) -> Examples | None:
-    if validation is None:
-        return None
-    if not isinstance(validation, tuple | list) or len(validation) != 2:
+def checked_data(
+    architecture: Architecture, loss: Loss, x: Any, y: Any, validation: Any, like: Tensor
+) -> Data:
+    """Rows to train on, and perhaps to validate on."""
+    if validation is not None and not (isinstance(validation, tuple | list) and len(validation) == 2):
         raise ValueError("validation is a pair: (x, y)")
-    examples = checked_examples(architecture, loss, *validation, like, prefix="the validation ")
-    check_reachable(architecture, loss, examples.y, "the validation y")
-    return examples
+
+    def checked(x: Any, y: Any, prefix: str) -> Examples:
+        examples = checked_examples(architecture, loss, x, y, like, prefix)
+        check_reachable(architecture, loss, examples.y, f"{prefix}y")
+        return examples
+
+    return Data(
+        checked(x, y, ""), None if validation is None else checked(*validation, prefix="the validation ")
+    )
 
 
-def checked_row_weights(weights: Any, rows: int, per_member: bool = False) -> Tensor | None:
+def checked_row_weights(
+    weights: Any, rows: int, per_member: bool = False, name: str = "row_weights"
+) -> Tensor | None:
     """[1, rows] or, `per_member`, [members, rows], in float64 on the CPU and not yet scaled."""
     if weights is None:
         return None
-    weights = as_tensor(weights, torch.float64, torch.device("cpu"), "row_weights").detach()
+    weights = as_tensor(weights, torch.float64, torch.device("cpu"), name).detach()
     if weights.shape in ((rows,), (rows, 1)):
         weights = weights.reshape(1, rows)
     elif not (per_member and weights.ndim == 2 and weights.shape[1] == rows):
-        raise ValueError(f"row_weights has shape {tuple(weights.shape)}, but there are {rows} rows")
-    _check_finite(weights.T, "row_weights")
+        raise ValueError(f"{name} has shape {tuple(weights.shape)}, but there are {rows} rows")
+    _check_finite(weights.T, name)
     if (weights < 0).any():
-        raise ValueError(f"row_weights holds {weights.min().item():g}; a weight cannot be negative")
+        raise ValueError(f"{name} holds {weights.min().item():g}; a weight cannot be negative")
     if not weights.any(-1).all():
-        raise ValueError("row_weights are all zero, which leaves no row to learn from")
+        raise ValueError(f"{name} is all zero, which leaves no row to learn from")
     return weights
 
 

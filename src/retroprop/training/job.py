@@ -18,6 +18,19 @@ class Examples(NamedTuple):
     y: Tensor  # [rows, outputs]
 
 
+class Data(NamedTuple):
+    """Checked rows. The weights and masks are [1, rows], or [members, rows]."""
+
+    training: Examples
+    validation: Examples | None = None
+    row_weights: Tensor | None = None
+    held_out: Tensor | None = None  # True where a training row serves a member for validation instead
+
+    @property
+    def validates(self) -> bool:
+        return self.validation is not None or self.held_out is not None
+
+
 @dataclass(frozen=True)
 class Search:
     """An optimiser that is an engine of its own, not a formula for one weight."""
@@ -46,6 +59,9 @@ class Job:
     shuffle_seed: int
     schedule: Callable | None
     population: bool = False  # whether the engine is laid out for many members, however many there are
+    padded: bool = (
+        True  # whether torch pads a population, so that its size cannot change a member's last bits
+    )
     module: Network | None = None  # set if only the module's own forward can compute the net
 
     @property

@@ -9,9 +9,9 @@ from contextlib import contextmanager
 import numpy as np
 
 from retroprop.formulas.schedules import rate_factors
-from retroprop.formulas.stopping import COLUMN, RUNNING
+from retroprop.formulas.stopping import RUNNING
 from retroprop.training.engines.base import Engine, Stretch
-from retroprop.training.order import shuffled_rows
+from retroprop.training.order import row_orders
 from retroprop.training.population import Population
 
 _STRETCH_SECONDS = 0.1
@@ -77,16 +77,13 @@ class Training:
         if not job.shuffle:
             epochs = range(1)
         if self._order[0] != epochs:  # a long epoch spans many stretches
-            in_order = not job.shuffle and np.arange(job.rows, dtype=np.int32)[None]
-            self._order = (
-                epochs,
-                shuffled_rows(job.shuffle_seed, job.rows, epochs) if job.shuffle else in_order,
-            )  # type: ignore[assignment]
+            seed = job.shuffle_seed if job.shuffle else None
+            self._order = (epochs, row_orders(seed, job.rows, epochs))
         return self._order[1]
 
     def _drop_stopped(self) -> None:
         """Packs the running members into fewer lanes, so that finished ones cost no more time."""
-        running = self.engine.ledger()[: len(self._active), COLUMN.status] == RUNNING
+        running = self.engine.column("status")[: len(self._active)] == RUNNING
         count, lanes = int(np.count_nonzero(running)), self.engine.lanes
         self.running = count > 0
         if self.running and -(-count // lanes) <= 0.85 * -(-len(running) // lanes):
@@ -108,7 +105,7 @@ class Training:
     def column(self, name: str) -> np.ndarray:
         """One entry of every member's ledger."""
         values = self._everyone.column(name).copy()
-        values[self._active] = self.engine.ledger()[: len(self._active), getattr(COLUMN, name)]
+        values[self._active] = self.engine.column(name)[: len(self._active)]
         return values
 
 

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from retroprop.backprop import delta, ways
 from retroprop.formulas.losses import Loss
+from retroprop.networks.architecture import Architecture
 from retroprop.networks.inspection import Network
 from retroprop.training.job import Examples, Job
 from retroprop.training.recipe import step_of
@@ -37,7 +38,7 @@ def sampled_gradient(solo: Solo, method: str) -> dict[str, Tensor]:
     return ways.gradient(solo.network, solo.job.loss, *sampled(solo.job, solo.job.training), weights, method)
 
 
-def class_coding(network: Network, y: Tensor) -> tuple[float, float] | None:
+def class_coding(network: Network | Job, y: Tensor) -> tuple[float, float] | None:
     """The (false, true) of targets that stand for classes."""
     step = step_of(network.architecture)
     codings = [(step.false, step.true)] if step else [(0.0, 1.0), (-1.0, 1.0)]
@@ -48,17 +49,38 @@ def score(network: Network, loss: Loss, examples: Examples, coding: tuple[float,
     """The share of rows with every output right, or for numbers the outputs' mean R²."""
     with torch.no_grad():
         a, y = network.module(examples.x), examples.y
-    if loss.paired_with and loss.paired_with != network.architecture.output:
+    return Score(score_name(coding), scores(network.architecture, loss, a, y, coding).item())
+
+
+def score_name(coding: tuple[float, float] | None) -> str:
+    return "r2" if coding is None else "accuracy"
+
+
+def scores(
+    architecture: Architecture,
+    loss: Loss,
+    a: Tensor,
+    y: Tensor,
+    coding: tuple[float, float] | None,
+    counted: Tensor | None = None,
+) -> Tensor:
+    """`score` for outputs a with any leading axes, over the rows that are `counted`: [..., rows]."""
+    if loss.paired_with and loss.paired_with != architecture.output:
         a = loss.paired_with.value(a)
+    weights = (y.new_ones(len(y)) if counted is None else counted).to("cpu", torch.float64).unsqueeze(-1)
+
+    def mean(values: Tensor) -> Tensor:  # summed in order, so that a member's score never depends on the rest
+        return (weights * values.cpu()).cumsum(-2)[..., -1:, :] / weights.sum(-2, keepdim=True)
+
     if coding is None:
-        spread = ((y - y.mean(0)) ** 2).sum(0)
-        return Score("r2", (1 - ((y - a) ** 2).sum(0) / spread)[spread > 0].mean().item())
+        spread = mean((y.cpu() - mean(y)) ** 2)
+        return torch.where(spread > 0, 1 - mean((y - a) ** 2) / spread, torch.nan).nanmean(-1)[..., 0]
     wanted = y == coding[1]
-    if y.shape[1] > 1 and (wanted.sum(1) == 1).all() and not step_of(network.architecture):
-        right = a.argmax(1) == y.argmax(1)
+    if y.shape[1] > 1 and (wanted.sum(1) == 1).all() and not step_of(architecture):
+        right = (a.argmax(-1) == y.argmax(-1)).unsqueeze(-1)
     else:
-        right = ((a > sum(coding) / 2) == wanted).all(1)
-    return Score("accuracy", right.sum().item() / len(y))
+        right = ((a > sum(coding) / 2) == wanted).all(-1, keepdim=True)
+    return mean(right)[..., 0, 0]
 
 
 def saturation(network: Network, x: Tensor) -> list[float]:

@@ -9,8 +9,13 @@ import numpy as np
 _MOST_ROWS_LISTED = 7  # so few rows have so few orders that picking one from a list beats sorting
 
 
-def shuffled_rows(seed: int, rows: int, epochs: range) -> np.ndarray:
-    """[epochs, rows] in int32. It uses only PCG64's raw bits, which numpy keeps the same in every release."""
+def row_orders(seed: int | None, rows: int, epochs: range) -> np.ndarray:
+    """[epochs, rows] in int32; without a seed, the table's order, once.
+
+    It uses only PCG64's raw bits, which numpy keeps the same in every release.
+    """
+    if seed is None:
+        return np.arange(rows, dtype=np.int32)[None]
     bits = np.random.PCG64(seed)
     if rows <= _MOST_ROWS_LISTED:
         picks = bits.advance(epochs.start).random_raw(len(epochs)) >> np.uint64(32)

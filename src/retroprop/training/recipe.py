@@ -68,9 +68,9 @@ class Recipe:
                 raise ValueError(f"optimizer={name!r} takes no {option}")
         if isinstance(self.optimizer, Search) and self.engine:
             raise ValueError(f"optimizer={name!r} is an engine of its own; leave engine= out")
-        if self.optimizer is LEVENBERG_MARQUARDT and self.loss != SQUARED:
+        if self.optimizer == LEVENBERG_MARQUARDT and self.loss != SQUARED:
             raise ValueError(f"optimizer='lm' lowers the squared loss only, not {self.loss.name!r}")
-        if self.optimizer is RANDOM_SEARCH and self.loss.name != "perceptron":
+        if self.optimizer == RANDOM_SEARCH and self.loss.name != "perceptron":
             raise ValueError("optimizer='random' is for an rp.Perceptron")
 
     @classmethod
@@ -106,11 +106,11 @@ class Recipe:
 
     @property
     def rule(self) -> UpdateRule | Search:
-        return sgd_for(self.momentum, self.weight_decay) if self.optimizer is SGD else self.optimizer
+        return sgd_for(self.momentum, self.weight_decay) if self.optimizer == SGD else self.optimizer
 
     def batch_rows(self, rows: int) -> int:
         batch = min(self.batch_size or rows, rows)
-        if self.optimizer is LEVENBERG_MARQUARDT and batch < rows:
+        if self.optimizer == LEVENBERG_MARQUARDT and batch < rows:
             raise ValueError("optimizer='lm' works on the full batch; leave batch_size out")
         return batch
 
@@ -133,7 +133,7 @@ def _defaults(architecture: Architecture, optimizer: UpdateRule | Search) -> dic
     if optimizer.name == "nesterov":
         defaults["momentum"] = 0.9
     if step_of(architecture):  # the book's rate; it stops after a pass with no mistake
-        defaults |= {"target_loss": 0.0} | ({"lr": 0.3} if optimizer is SGD else {})
+        defaults |= {"target_loss": 0.0} | ({"lr": 0.3} if optimizer == SGD else {})
     return defaults
 
 

@@ -1,7 +1,5 @@
 """From a recipe and checked rows to the job and its starting population."""
 
-from typing import NamedTuple
-
 import torch
 from torch import Tensor
 
@@ -10,22 +8,9 @@ from retroprop.formulas.updates import Settings, UpdateRule
 from retroprop.networks.architecture import Architecture
 from retroprop.training.data import scaled_row_weights
 from retroprop.training.engines import levenberg_marquardt
-from retroprop.training.job import LEVENBERG_MARQUARDT, Examples, Job
+from retroprop.training.job import LEVENBERG_MARQUARDT, Data, Job
 from retroprop.training.population import Population
 from retroprop.training.recipe import Recipe, step_of
-
-
-class Data(NamedTuple):
-    """Checked rows. The weights and masks are [1, rows], or [members, rows]."""
-
-    training: Examples
-    validation: Examples | None = None
-    row_weights: Tensor | None = None
-    held_out: Tensor | None = None  # True where a training row serves a member for validation instead
-
-    @property
-    def validates(self) -> bool:
-        return self.validation is not None or self.held_out is not None
 
 
 def keeps_pocket(architecture: Architecture, data: Data) -> bool:
@@ -37,7 +22,7 @@ def make_job(architecture: Architecture, recipe: Recipe, data: Data, population:
     rows, rule = len(data.training.x), recipe.rule
     if recipe.patience and not data.validates:
         raise ValueError("patience needs a validation set to watch: pass validation=(x, y)")
-    if rule is LEVENBERG_MARQUARDT and architecture.weight_count > levenberg_marquardt.MOST_WEIGHTS:
+    if rule == LEVENBERG_MARQUARDT and architecture.weight_count > levenberg_marquardt.MOST_WEIGHTS:
         raise ValueError(
             f"optimizer='lm' takes nets of up to {levenberg_marquardt.MOST_WEIGHTS:,} weights, "
             f"and this one has {architecture.weight_count:,}; try optimizer='adam'"

@@ -7,7 +7,7 @@ import warnings
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 
 import numpy as np
 import torch
@@ -17,13 +17,13 @@ from retroprop.backprop.ways import mode_for
 from retroprop.formulas.stopping import COLUMN, DIVERGED, RUNNING, STATUS_NAMES, Ledger
 from retroprop.networks.inspection import Network
 from retroprop.training.engines.choice import choose_engine
-from retroprop.training.job import Search
+from retroprop.training.job import Data, Search
 from retroprop.training.loop import Training
 from retroprop.training.population import Population
 from retroprop.training.recipe import Recipe, step_of
 from retroprop.training.run import Checkpoint, Run
 from retroprop.training.separability import separable
-from retroprop.training.setup import Data, keeps_pocket, make_job, make_population
+from retroprop.training.setup import keeps_pocket, make_job, make_population
 
 
 class Solo:
@@ -79,13 +79,23 @@ class Solo:
         assert self.training
         with mode_for(self.recipe.method):
             self.training.advance_to(min(epoch, self.last_epoch), halt, tick)
-            self.population = self.training.population()
+            self.population, self._batch = self.training.population(), self.training.batch
         self._record(*self.training.history)
         self.training.history.clear()
         self.run.updates = int(self.population.column("updates")[0])
         self.run.seconds = self._earlier_seconds + self.training.seconds
         diverged = self.population.column("status")[0] == DIVERGED
         self.network.write((self.population.kept if diverged else self.population.weights)[0])
+        self._mark_checkpoint()
+
+    def _mark_checkpoint(self) -> None:
+        running = self.population.column("status")[0] == RUNNING
+        self.run.checkpoint = Checkpoint(
+            replace(self.population, row_weights=None, validation_weights=None),
+            self._batch if running else 0,
+            (self.job.rows, self.job.batch_rows),
+            self._validation_digest,
+        )
 
     def adopt_changed_weights(self) -> None:
         """A callback may have clipped or pruned the net."""
@@ -108,13 +118,7 @@ class Solo:
         if ledger.keeps_best and ledger.best_epoch:
             run.best_epoch = int(ledger.best_epoch)
         self.network.write(final_weights(self.population))
-        batch = self.training.batch if self.training else self._batch
-        run.checkpoint = Checkpoint(
-            replace(self.population, row_weights=None, validation_weights=None),
-            batch if run.status == "interrupted" else 0,
-            (self.job.rows, self.job.batch_rows),
-            self._validation_digest(),
-        )
+        self._mark_checkpoint()
         if (step := step_of(self.job.architecture)) and run.epochs:
             run._separability = self._separability(step.true)
 
@@ -139,7 +143,7 @@ class Solo:
     def _take_over(self, earlier: Run) -> None:
         checkpoint, fresh, run = earlier.checkpoint, self.population, self.run
         if checkpoint is None:
-            raise ValueError("resume= takes a run that has ended")
+            raise ValueError("resume= takes a run that has begun to train")
         before = checkpoint.population
         if before.weights.shape != fresh.weights.shape:
             raise ValueError(
@@ -154,13 +158,12 @@ class Solo:
             carried.append("updates")
             if before.memory.shape == fresh.memory.shape:  # it is not, when SGD gains or loses its momentum
                 fresh.memory.copy_(before.memory)
-            if torch.equal(
-                final_weights(before).to(fresh.weights), fresh.weights[0]
-            ):  # the net is as it was left
+            as_left = (final_weights(before), before.weights[0])
+            if any(torch.equal(weights.to(fresh.weights), fresh.weights[0]) for weights in as_left):
                 fresh.weights.copy_(before.weights)
                 same_goal = (
                     earlier.recipe.loss == self.recipe.loss
-                    and checkpoint.validation_digest == self._validation_digest()
+                    and checkpoint.validation_digest == self._validation_digest
                 )
                 if same_goal and before.column("keeps_best")[0]:
                     fresh.kept.copy_(before.kept)
@@ -171,6 +174,7 @@ class Solo:
         for name in carried:
             fresh.ledger[0, getattr(COLUMN, name)] = before.ledger[0, getattr(COLUMN, name)]
 
+    @cached_property
     def _validation_digest(self) -> int:
         if not self.data.validation or keeps_pocket(self.job.architecture, self.data):
             return 0

@@ -49,8 +49,8 @@ class Engine(ABC):
         """
 
     @abstractmethod
-    def ledger(self) -> np.ndarray:
-        """[members, Ledger's fields], perhaps followed by padding."""
+    def column(self, name: str) -> np.ndarray:
+        """One entry of each member's ledger, perhaps followed by padding."""
 
     @abstractmethod
     def store(self) -> Population:

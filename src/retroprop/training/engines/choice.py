@@ -14,7 +14,7 @@ from retroprop.training.engines.stepwise import EagerEngine, MatrixEngine
 from retroprop.training.job import LEVENBERG_MARQUARDT, RANDOM_SEARCH, Job
 from retroprop.training.population import Population
 
-UPDATES_THAT_REPAY_COMPILING = 300_000
+UPDATES_THAT_REPAY_COMPILING = 100_000
 _MOST_WORK_WORTH_COMPILING = 2**18  # multiply-adds in a batch; beyond it, eager's overhead no longer matters
 _MOST_WEIGHTS_PER_GPU_THREAD = 2048
 
@@ -26,9 +26,9 @@ class Choice(NamedTuple):
 
 def choose_engine(job: Job, sample: Population, requested: str | None, epochs: int) -> Choice:
     """The delta way's choice never depends on the run's length or the cache, so a call repeats bit for bit."""
-    if job.rule is LEVENBERG_MARQUARDT:
+    if job.rule == LEVENBERG_MARQUARDT:
         return Choice(LevenbergMarquardtEngine(job))
-    if job.rule is RANDOM_SEARCH:
+    if job.rule == RANDOM_SEARCH:
         return Choice(RandomSearchEngine(job))
     plain = MatrixEngine if job.method == "delta" else EagerEngine
     name = requested or _default(job, epochs)

@@ -32,6 +32,18 @@ _loaded: dict[str, Callable] = {}
 _compiling = threading.Lock()
 
 
+def _product(a: Tensor, b: Tensor) -> Any:
+    """Written out, a small product fuses with its neighbours; a call to BLAS costs more than its arithmetic."""
+    return (a.unsqueeze(-1) * b).sum(1) if a.numel() * b.shape[1] <= 2**15 else NotImplemented
+
+
+def _product_plus(bias: Tensor, a: Tensor, b: Tensor) -> Any:
+    return NotImplemented if (product := _product(a, b)) is NotImplemented else product + bias
+
+
+_SMALL_PRODUCTS: dict = {torch.ops.aten.mm.default: _product, torch.ops.aten.addmm.default: _product_plus}
+
+
 def has_compiler() -> bool:
     return shutil.which(os.environ.get("CXX") or ("cl" if os.name == "nt" else "g++")) is not None
 
@@ -112,8 +124,12 @@ class _Loop(torch.nn.Module):
         x, y = (part[: job.batch_rows].clone() for part in job.training)
         state = x.new_zeros(1 + job.rule.memory, job.architecture.weight_count)
         ledger = torch.zeros(len(COLUMN), dtype=torch.float64)
-        self.step = make_fx(lambda *inputs: self._step(*inputs))(state, ledger[:2].clone(), x.new_zeros(3), x, y, x.new_ones(len(x)))
-        self.score = make_fx(lambda *inputs: self._score(*inputs), tracing_mode="symbolic")(state[0], *_with_spare_rows(x, y, None))
+        self.step = make_fx(lambda *inputs: self._step(*inputs), _SMALL_PRODUCTS)(
+            state, ledger[:2].clone(), x.new_zeros(3), x, y, x.new_ones(len(x))
+        )
+        self.score = make_fx(lambda *inputs: self._score(*inputs), tracing_mode="symbolic")(
+            state[0], *_with_spare_rows(x, y, None)
+        )
 
     def _step(
         self, state: Tensor, sums: Tensor, settings: Tensor, x: Tensor, y: Tensor, weights: Tensor
@@ -196,8 +212,10 @@ class _Loop(torch.nn.Module):
         return torch.while_loop(more_epochs, one_epoch, start)[1:]
 
     def digest(self) -> str:
+        from llvmlite.binding import get_host_cpu_name
+
         job, digest = self._job, hashlib.sha256(Path(__file__).read_bytes())
-        facts = (source_digest(), torch.__version__, torch.backends.cpu.get_cpu_capability(), self.validated)
+        facts = (source_digest(), torch.__version__, get_host_cpu_name(), self.validated)
         digest.update(
             repr((facts, job.dtype, job.batch_rows, job.shapes, self.step.code, self.score.code)).encode()
         )

@@ -76,7 +76,7 @@ class KernelEngine(Engine):
         self.integers |= {"validation_rows": len(validation.x), "records_history": int(not job.population)}
 
     def advance(self, stretch: Stretch) -> np.ndarray:
-        epochs_before = self.ledger()[0, COLUMN.epochs] if not self.job.population else 0
+        epochs_before = 0 if self.job.population else int(self.column("epochs")[0])
         history = np.empty((1 if self.job.population else len(stretch.rate_factors), 2))
         stride = self.job.rows if len(stretch.order) > 1 else 0
         integers = self.integers | {
@@ -86,7 +86,7 @@ class KernelEngine(Engine):
         }
         fresh = {"history": history, "order": stretch.order, "rate_factors": stretch.rate_factors}
         (self._launch_on_gpu if self.plan.cuda else self._launch)(fresh, integers)
-        return history[: 0 if self.job.population else int(self.ledger()[0, COLUMN.epochs] - epochs_before)]
+        return history[: 0 if self.job.population else int(self.column("epochs")[0]) - epochs_before]
 
     def _launch(self, fresh: dict[str, np.ndarray], integers: dict[str, int]) -> None:
         fresh["arrivals"] = np.zeros(1, np.int64)
@@ -120,14 +120,13 @@ class KernelEngine(Engine):
             launch(*map(cuda.as_cuda_array, flat), *(integers[name] for name in INTEGERS))
             cuda.synchronize()
 
-    def ledger(self) -> np.ndarray:
-        ledger = self.arrays["ledger"].cpu().numpy()
-        return ledger.transpose(0, 2, 1).reshape(-1, ledger.shape[1])
+    def column(self, name: str) -> np.ndarray:
+        return self.arrays["ledger"].cpu().numpy()[:, getattr(COLUMN, name)].ravel()
 
     def store(self) -> Population:
         sections = self.arrays["state"][:, : self.plan.memory + 2].index_select(2, self.places)
         sections = sections.permute(0, 3, 1, 2).flatten(0, 1)
-        ledger = torch.from_numpy(self.ledger().copy())
+        ledger = self.arrays["ledger"].mT.flatten(0, 1).to("cpu", copy=True)
         return replace(
             self.population,
             weights=sections[:, 0],

@@ -31,9 +31,11 @@ class StepwiseEngine(TensorEngine):
     def __init__(self, job: Job) -> None:
         super().__init__(job)
         narrow = job.architecture.weight_count <= MOST_WEIGHTS_SIDE_BY_SIDE
-        self.lanes = 1 if not job.population else MEMBERS_PER_GROUP if narrow else MEMBERS_PER_GROUP // 2
+        self.side_by_side = job.population and narrow
+        if job.population and job.padded:
+            self.lanes = MEMBERS_PER_GROUP if narrow else MEMBERS_PER_GROUP // 2
         # Plain SGD only subtracts, so its rate can ride in the rows' shares, which saves several passes.
-        self._subtracts = job.rule is SGD
+        self._subtracts = job.rule == SGD
 
     def load(self, population: Population) -> None:
         super().load(population)
@@ -119,7 +121,7 @@ class EagerEngine(StepwiseEngine):
     name = "eager"
 
     def own(self, part: Tensor) -> Tensor:
-        if self.lanes == MEMBERS_PER_GROUP:
+        if self.side_by_side:
             return part.T.clone(memory_format=torch.contiguous_format).T
         return super().own(part)
 

@@ -155,8 +155,8 @@ class TensorEngine(Engine):
             self.entries[..., getattr(COLUMN, name)] = value
         return bool(np.any(entries["status"] == RUNNING))
 
-    def ledger(self) -> np.ndarray:
-        return self.table.numpy()
+    def column(self, name: str) -> np.ndarray:
+        return self.table.numpy()[:, getattr(COLUMN, name)]
 
     def store(self) -> Population:
         shape = self.population.weights.shape

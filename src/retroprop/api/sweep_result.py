@@ -1,0 +1,171 @@
+"""What `sweep` returns."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import pandas as pd
+import torch
+
+from retroprop.files import write_atomically
+from retroprop.networks.building import build
+from retroprop.networks.ensemble import Ensemble
+from retroprop.networks.mlp import Layered
+from retroprop.reports.spreadsheet import csv_bytes
+from retroprop.training.sweeps.blocks import STATUSES
+from retroprop.training.sweeps.curves import quantile_curves
+from retroprop.training.sweeps.running import Harvest
+
+if TYPE_CHECKING:
+    from matplotlib.figure import Figure
+
+
+class SweepResult:
+    """`table` has one row a member. Its index is the number that `net` takes, also once it is sorted."""
+
+    def __init__(self, harvest: Harvest) -> None:
+        self._harvest, self._grid = harvest, harvest.grid
+        self.log_dir: Path | None = None
+
+    @cached_property
+    def table(self) -> pd.DataFrame:
+        grid, replicates = self._grid, self._grid.replicates
+        columns: dict[str, Any] = {}
+        for name in grid.settings[0].labels:
+            values = [setting.labels[name] for setting in grid.settings]
+            in_order = (
+                pd.Categorical(values, list(dict.fromkeys(values)))
+                if isinstance(values[0], str)
+                else np.array(values)
+            )
+            columns[name] = in_order.repeat(replicates.count)
+        columns["seed"] = np.resize(replicates.seeds, len(grid))
+        if any(part is not None and len(part) > 1 for part in replicates[2:]):
+            columns["replicate"] = np.resize(np.arange(replicates.count), len(grid))
+        measured = self._harvest.columns
+        columns |= {name: measured[name] for name in _MEASURED if name in measured}
+        columns["status"] = pd.Categorical.from_codes(measured["status"], STATUSES)
+        return pd.DataFrame(columns, copy=False)
+
+    @property
+    def axes(self) -> list[str]:
+        """The table's columns of settings that vary."""
+        settings = self._grid.settings
+        return [
+            name for name in settings[0].labels if len({setting.labels[name] for setting in settings}) > 1
+        ]
+
+    @property
+    def engine(self) -> str:
+        return ", ".join(sorted(self._harvest.engines))
+
+    @property
+    def notes(self) -> list[str]:
+        return sorted(self._harvest.notes)
+
+    def net(self, member: int) -> Layered:
+        """That row of the table as an ordinary module, with the weights that its run left."""
+        if not -len(self) <= member < len(self):
+            raise IndexError(f"this sweep has members 0 to {len(self) - 1}, not {member}")
+        number, replicate = divmod(int(member) % len(self), self._grid.replicates.count)
+        job, seeds = self._grid.settings[number].job, self._grid.replicates.seeds
+        weights = torch.from_numpy(self._harvest.weights[number][replicate]).to(job.device)
+        return build(job.architecture, weights, int(seeds[replicate % len(seeds)]))
+
+    def best(self, count: int = 5) -> pd.DataFrame:
+        """The rows of least validation loss, or of least loss, among the members that did not diverge."""
+        table = self.table
+        losses = table["validation_loss" if "validation_loss" in table else "loss"]
+        return table.loc[losses[table["status"] != "diverged"].dropna().nsmallest(count).index]
+
+    def ensemble(self, count: int = 5) -> Ensemble:
+        """The best few members, as one module that averages their outputs."""
+        return Ensemble(map(self.net, self.best(count).index))
+
+    def success(
+        self, succeeded: Any = None, by: Sequence[str] | str | None = None, confidence: float = 0.95
+    ) -> pd.DataFrame:
+        """For each setting, the share of members that succeeded, with its Wilson interval from `low` to `high`.
+
+        `succeeded` has one truth value a member, such as `result.table.loss < 0.01`. By default a member
+        succeeds if it reaches the `target_loss` or, without one, if it gets every training row right.
+        """
+        from scipy.stats import norm
+
+        table = self.table
+        if succeeded is None and self._grid.settings[0].recipe.target_loss is not None:
+            succeeded = table["status"] == "converged"
+        elif succeeded is None and "accuracy" in table:
+            succeeded = table["accuracy"] == 1
+        elif succeeded is None:
+            raise ValueError(
+                "say what success is, such as result.success(result.table.r2 > 0.99), or set target_loss"
+            )
+        keys = [by] if isinstance(by, str) else list(self.axes if by is None else by)
+        groups = pd.Series(succeeded, table.index, bool).groupby(
+            [table[key] for key in keys] or np.zeros(len(table)), observed=True
+        )
+        rates = groups.agg(members="size", successes="sum", rate="mean")
+        z, n, p = norm.ppf((1 + confidence) / 2), rates["members"], rates["rate"]
+        centre, reach = p + z * z / (2 * n), z * np.sqrt(p * (1 - p) / n + (z / (2 * n)) ** 2)
+        rates["low"], rates["high"] = (
+            ((centre + sign * reach) / (1 + z * z / n)).clip(0, 1) for sign in (-1, 1)
+        )
+        return rates.reset_index(drop=not keys)
+
+    def curves(self, quantiles: Sequence[float] = (0.1, 0.5, 0.9)) -> pd.DataFrame:
+        """Quantiles of the loss, one row for each setting and recorded epoch. A stopped member keeps its last loss."""
+        frames = [
+            pd.DataFrame(
+                {name: self._grid.settings[number].labels[name] for name in self.axes}
+                | {"epoch": self._grid.curve_epochs}
+                | dict(zip(quantiles, values, strict=True))
+            )
+            for number, values in quantile_curves(self._harvest, quantiles).items()
+        ]
+        return pd.concat(frames, ignore_index=True)
+
+    def plot_curves(self) -> "Figure":
+        """Each setting's median loss, in a band from the 10th to the 90th percentile."""
+        from retroprop.reports.figures.sweeps import quantile_bands
+
+        return quantile_bands(self.curves(), self.axes)
+
+    def plot_heat_map(self, across: str, down: str, value: str = "loss") -> "Figure":
+        """A column's median, or the "success" rate, over two of the settings."""
+        from retroprop.reports.figures.sweeps import heat_map
+
+        if unknown := {across, down, value} - {*self.table, "success"}:
+            raise ValueError(f"the table has no column {unknown.pop()!r}; it has {', '.join(self.table)}")
+        if value == "success":
+            return heat_map(
+                self.success(by=[down, across]).pivot(index=down, columns=across, values="rate"),
+                "success rate",
+            )
+        cells = self.table.groupby([down, across], observed=True)[value].median().unstack()
+        return heat_map(cells, f"median {value}")
+
+    def to_csv(self, path: str | Path) -> None:
+        write_atomically(path, csv_bytes(self.table))
+
+    def __len__(self) -> int:
+        return len(self._grid)
+
+    def __repr__(self) -> str:
+        counts = self.table["status"].value_counts()
+        endings = ", ".join(f"{count:,} {status}" for status, count in counts.items() if count)
+        return f"<SweepResult of {len(self):,} nets, {self.engine} engine: {endings}>"
+
+
+_MEASURED = (
+    "epochs",
+    "loss",
+    "accuracy",
+    "r2",
+    "validation_loss",
+    "validation_accuracy",
+    "validation_r2",
+    "best_epoch",
+)

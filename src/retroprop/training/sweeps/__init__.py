@@ -1,0 +1,1 @@
+"""Many nets at once: the grid of members, its blocks, and running them."""

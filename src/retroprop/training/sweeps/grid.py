@@ -1,0 +1,134 @@
+"""A sweep's members: every setting, times every replicate. No object is ever built for one member."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from retroprop.formulas.stopping import Ledger
+from retroprop.kernel.plan import MOST_WEIGHTS_IN_LANES
+from retroprop.training.job import Data, Job
+from retroprop.training.recipe import Recipe
+from retroprop.training.sweeps.blocks import Block
+
+NUMBER_AXES = ("lr", "momentum", "weight_decay", "init_scale")
+_CURVE_POINTS = 32
+_MOST_CURVES = 2**14
+_BLOCK_WORK = 2**28  # weight updates: enough to dwarf a block's start-up
+_BLOCK_NUMBERS = 2**19  # held at once for a block's members
+
+
+class Setting(NamedTuple):
+    """One combination of the axes' values."""
+
+    job: Job  # shared by all the settings that one compiled kernel can serve
+    recipe: Recipe
+    labels: dict[str, Any]  # its value on each axis, as the table shows it
+
+
+class Replicates(NamedTuple):
+    """What differs between the members of one setting. Each part has one entry a replicate, or one for all."""
+
+    count: int
+    seeds: np.ndarray
+    starts: Tensor | None = None
+    row_weights: Tensor | None = None
+    held_out: Tensor | None = None
+
+
+@dataclass
+class Grid:
+    """Member i is replicate i % count of setting i // count."""
+
+    settings: list[Setting]
+    replicates: Replicates
+    init: str
+    data: Data
+    scored: bool = True
+
+    def __len__(self) -> int:
+        return len(self.settings) * self.replicates.count
+
+    @cached_property
+    def curve_epochs(self) -> np.ndarray:
+        epochs = self.settings[0].recipe.epochs
+        return np.unique(np.linspace(min(1, epochs), epochs, _CURVE_POINTS).round().astype(np.int64))
+
+    def has_curve(self, members: np.ndarray) -> np.ndarray:
+        """Loss curves are kept for an even sample of the members, so that they never outweigh the weights."""
+        setting, replicate = np.divmod(members, self.replicates.count)
+        replicate_step = min(self.replicates.count, math.ceil(len(self) / _MOST_CURVES))
+        return (replicate % replicate_step == 0) & (
+            setting % math.ceil(len(self.settings) / _MOST_CURVES) == 0
+        )
+
+    def members_of_blocks(self) -> Iterator[np.ndarray]:
+        groups: dict[int, list[int]] = {}
+        for number, setting in enumerate(self.settings):
+            groups.setdefault(id(setting.job), []).append(number)
+        for numbers in map(np.array, groups.values()):
+            total = len(numbers) * self.replicates.count
+            size = self._block_size(self.settings[numbers[0]], total)
+            for first in range(0, total, size):
+                place, replicate = np.divmod(
+                    np.arange(first, min(first + size, total)), self.replicates.count
+                )
+                yield numbers[place] * self.replicates.count + replicate
+
+    def block(self, members: np.ndarray, has_curve: np.ndarray | None = None) -> Block:
+        """These members, which must share a job, with all that a worker needs to train them."""
+        numbers, replicates = np.divmod(members, self.replicates.count)
+        distinct, places = np.unique(numbers, return_inverse=True)
+        chosen = [self.settings[number] for number in distinct]
+        own = {name: np.array([setting.labels[name] for setting in chosen])[places] for name in NUMBER_AXES}
+        init_scale = own.pop("init_scale")
+        seeds, starts, row_weights, held_out = (_pick(part, replicates) for part in self.replicates[1:])
+        settings: Ledger = chosen[0].recipe.settings()._replace(**own)
+        return Block(
+            members,
+            chosen[0].job,
+            chosen[0].recipe.engine,
+            settings,
+            self.data._replace(training=chosen[0].job.training, row_weights=row_weights, held_out=held_out),
+            (np.broadcast_to(seeds, len(members)), self.init, init_scale, starts),
+            self.curve_epochs,
+            self.has_curve(members) if has_curve is None else has_curve,
+            self.scored,
+        )
+
+    def _block_size(self, setting: Setting, total: int) -> int:
+        """It depends on the sweep alone, so that a resumed one finds its blocks on any number of workers."""
+        job, recipe = setting.job, setting.recipe
+        if not job.population:
+            return 1
+        weights = job.architecture.weight_count
+        weighted = self.replicates.row_weights is not None or self.replicates.held_out is not None
+        numbers = weights * (2 + job.rule.memory) + 2 * len(Ledger._fields) + 2 * job.rows * weighted
+        if job.device.type != "cpu":
+            return max(64, 2**27 // (numbers + job.batch_rows * sum(job.architecture.sizes)) // 64 * 64)
+        if recipe.method == "autograd" or recipe.engine == "matrix":
+            # Beyond this many outputs, torch splits a layer between threads, whose edges round differently.
+            outputs = job.batch_rows * max(job.architecture.sizes[1:])
+            return max(32, min(8 * _BLOCK_NUMBERS // numbers, 2**15 // outputs) // 64 * 64)
+        lanes = 32 if weights <= MOST_WEIGHTS_IN_LANES else 1
+        size = _BLOCK_WORK // max(1, (weights + 30) * job.rows * recipe.epochs)
+        if lanes > 1:  # room to pack the running members together as others stop
+            size = max(size, min(total // 16, 16 * lanes))
+        size = min(size, _BLOCK_NUMBERS // numbers, -(-total // 2))
+        return max(lanes, size // lanes * lanes)
+
+
+def _pick(part: Any, replicates: np.ndarray) -> Any:
+    if part is None or len(part) == 1:
+        return part
+    return part[torch.from_numpy(replicates) if isinstance(part, Tensor) else replicates]
+
+
+def bytes_needed(settings: Sequence[Setting], replicates: int) -> int:
+    """For every member's final weights, and its row of the table."""
+    return replicates * sum(s.job.architecture.weight_count * s.job.dtype.itemsize + 120 for s in settings)
