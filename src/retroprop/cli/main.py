@@ -7,7 +7,11 @@ from typing import Any
 import typer
 
 from retroprop.cli.book import book
+from retroprop.cli.checking import check
 from retroprop.cli.explanation import explain
+from retroprop.cli.fitting import fit
+from retroprop.cli.predicting import predict
+from retroprop.cli.sweeping import sweep
 
 app = typer.Typer(
     help="Small neural networks, trained by the delta rule and by autograd.",
@@ -15,7 +19,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (book, explain):
+for command in (book, explain, check, sweep, fit, predict):
     app.command()(command)
 
 

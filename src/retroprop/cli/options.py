@@ -1,10 +1,34 @@
-"""Parsers for the values that several commands take."""
+"""The options that several commands take, and their parsers."""
 
+import os
 import re
+import runpy
 from collections.abc import Callable
-from typing import TypeVar
+from pathlib import Path
+from typing import Annotated, Any, Literal, TypeVar
+
+from typer import Argument, Option
 
 Item = TypeVar("Item")
+INTERRUPTED = 130
+
+_TABLE = "Reading the table"
+Sheet = Annotated[str | None, Option(help="The workbook's sheet.", rich_help_panel=_TABLE)]
+Decimal = Annotated[str | None, Option(help="The decimal mark: . or ,", rich_help_panel=_TABLE)]
+Encoding = Annotated[str | None, Option(help="The text's encoding, like cp1250.", rich_help_panel=_TABLE)]
+Categorical = Annotated[
+    list[str] | None, Option(help="Read this column as categories.", rich_help_panel=_TABLE)
+]
+Ignore = Annotated[list[str] | None, Option(help="Leave this column out.", rich_help_panel=_TABLE)]
+Task = Annotated[
+    Literal["classes", "numbers"] | None,
+    Option(help="What the target holds; inferred if left out.", rich_help_panel=_TABLE),
+]
+Source = Annotated[str, Argument(metavar="[DATA]", help="xor, digits, series, or a table with --target.")]
+Target = Annotated[str | None, Option(help="The table's column to predict.")]
+Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
+LogDir = Annotated[Path, Option(help="Where TensorBoard's logs and the figures go.")]
+Log = Annotated[bool, Option(help="Write the logs and figures.")]
 
 
 def parse_layers(text: str) -> list[int]:
@@ -20,3 +44,28 @@ def parse_list(text: str, kind: Callable[[str], Item], option: str) -> list[Item
         return [kind(part.strip()) for part in text.split(",")]
     except ValueError:
         raise ValueError(f"{option} takes values with commas between them, not {text!r}") from None
+
+
+def parse_formula(text: str | None) -> Any:
+    """A built-in's name, or FILE.py:NAME for an object that the user's own script defines."""
+    file, _, name = (text or "").rpartition(":")
+    if not file.endswith(".py"):
+        return text
+    defined = runpy.run_path(file)
+    if name not in defined:
+        raise ValueError(f"{file} does not define {name!r}")
+    return defined[name]
+
+
+def check_output(path: Path, *inputs: str | Path) -> None:
+    """Refuses, before the work starts, a path that cannot be written or that the work reads."""
+    if not path.absolute().parent.is_dir() or path.is_dir():
+        raise ValueError(
+            f"cannot write {path}: " + ("it is a folder" if path.is_dir() else "its folder does not exist")
+        )
+    if not os.access(path.absolute().parent, os.W_OK):
+        raise ValueError(f"cannot write {path}: its folder is read-only")
+    if path.exists() and any(Path(source).exists() and path.samefile(source) for source in inputs):
+        raise ValueError(
+            f"{path} is an input of this command, and would be overwritten; choose another --out"
+        )

@@ -72,7 +72,7 @@ class _Tracer(fx.proxy.GraphAppendingTracer):
     """Unlike fx.symbolic_trace, it patches nothing in torch, so threads can trace side by side."""
 
     def create_arg(self, value: Any) -> Any:
-        is_number = isinstance(value, Tensor) and value.numel() == 1 or type(value).__module__ == "numpy"
+        is_number = (isinstance(value, Tensor) and value.numel() == 1) or type(value).__module__ == "numpy"
         return super().create_arg(value.item() if is_number else value)
 
 

@@ -7,6 +7,7 @@ MAX_CELLS = 200_000_000
 MAX_CLASSES = 1_000
 MAX_LEVELS = 100  # of one category column; rarer values are pooled, not refused
 MAX_INPUTS = 20_000  # numbers and category levels together
+MAX_ENCODED = 2_000_000_000  # rows times inputs
 
 
 def check_limit(count: int, limit: int, what: str) -> None:

@@ -34,7 +34,7 @@ from retroprop.tables.numerals import with_decimal_points
 
 _SEPARATORS = "\t;|,"  # the comma loses ties, because it is also a decimal mark
 # One code page only: given a choice, detectors take the few accents of a Western table for Czech or Russian.
-_ENCODINGS = ["utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 _WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 
 

@@ -1,0 +1,90 @@
+"""Formulas in a file are names and numbers. A user's own is code, so `load` has to be given it."""
+
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+from dataclasses import asdict
+from typing import Any
+
+from retroprop.formulas.activations import ACTIVATIONS, Activation, leaky_relu
+from retroprop.formulas.catalogue import name_of
+from retroprop.formulas.losses import LOSSES, Loss, huber
+from retroprop.formulas.schedules import Schedule
+from retroprop.formulas.step import Step, perceptron_loss, step_activation
+from retroprop.formulas.updates import UPDATE_RULES, UpdateRule, adam
+from retroprop.training.job import Search
+from retroprop.training.recipe import SEARCHES
+
+_BUILT_IN: dict[str, dict[str, Any]] = {
+    "activation": ACTIVATIONS.entries,
+    "loss": LOSSES.entries,
+    "optimizer": UPDATE_RULES.entries | SEARCHES,
+    "schedule": {},
+}
+# The one family of each kind that takes arguments.
+_FACTORIES: dict[str, Callable] = {
+    "activation": leaky_relu,
+    "loss": huber,
+    "optimizer": adam,
+    "schedule": Schedule,
+}
+_KINDS = {Activation: "activation", Loss: "loss", UpdateRule: "optimizer", Search: "optimizer"}
+
+
+def reference(formula: Any) -> dict[str, Any]:
+    kind, name = _kind_and_name(formula)
+    if isinstance(formula, Schedule):
+        return {"kind": kind, "arguments": list(asdict(formula).values())}
+    if _BUILT_IN[kind].get(name) == formula:
+        return {"kind": kind, "built_in": name}
+    function = _function_of(formula)
+    step = getattr(function, "__self__", function)
+    if isinstance(step, Step):
+        return {"kind": kind, "step": asdict(step)}
+    example = _BUILT_IN[kind].get(_FACTORIES[kind].__name__)
+    if example and getattr(function, "func", None) is _function_of(example).func:
+        arguments = list(function.keywords.values())
+        with suppress(TypeError):  # a user's own partial of the same function may take other arguments
+            if _FACTORIES[kind](*arguments).name == name:
+                return {"kind": kind, "arguments": arguments}
+    return {"kind": kind, "own": name}
+
+
+def resolve(stored: dict[str, Any], own: Iterable[Any]) -> Any:
+    kind = stored["kind"]
+    if "built_in" in stored:
+        return _BUILT_IN[kind][stored["built_in"]]
+    if "step" in stored:
+        return (step_activation if kind == "activation" else perceptron_loss)(Step(**stored["step"]))
+    if "arguments" in stored:
+        return _FACTORIES[kind](*(tuple(a) if isinstance(a, list) else a for a in stored["arguments"]))
+    for formula in own:
+        if _kind_and_name(formula) == (kind, stored["own"]):
+            return formula
+    raise MissingFormula(
+        f"it uses your own {kind} {stored['own']!r}; pass that in: rp.load(path, formulas=[...])"
+    )
+
+
+def check_distinct(formulas: Iterable[Any]) -> None:
+    seen: dict[tuple[str, str], Any] = {}
+    for formula in formulas:
+        if (
+            "own" in reference(formula)
+            and seen.setdefault(key := _kind_and_name(formula), formula) != formula
+        ):
+            raise ValueError(
+                f"two different {key[0]}s are named {key[1]!r}; give each its own name= to save them"
+            )
+
+
+class MissingFormula(ValueError):
+    pass
+
+
+def _kind_and_name(formula: Any) -> tuple[str, str]:
+    kind = _KINDS.get(type(formula), "schedule")
+    return kind, name_of(formula, "custom") if kind == "schedule" else formula.name
+
+
+def _function_of(formula: Any) -> Any:
+    return getattr(formula, "value", None) or getattr(formula, "step", formula)

@@ -1,0 +1,84 @@
+"""From a table's numbers and category codes to a net's inputs, fitted on the training rows alone."""
+
+from dataclasses import dataclass
+from itertools import accumulate, pairwise
+from typing import Any
+
+import numpy as np
+
+_SOFT_LIMIT = 3.0  # in spreads: an outlier is bent toward this, so that it cannot swamp a layer
+_BINS = 8
+_MOST_RAMPS = 400
+_FITTED_ROWS = 100_000
+
+
+def mean_and_deviation(values: np.ndarray, weights: np.ndarray | None) -> tuple[float, float]:
+    """The deviation of a constant counts as 1."""
+    mean = float(np.average(values, weights=weights))
+    if values.min() == values.max():
+        return float(values[0]), 1.0
+    reach = np.abs(values - mean).max()  # dividing by it keeps the squares from overflowing
+    return mean, float(reach * np.sqrt(np.average(((values - mean) / reach) ** 2, weights=weights)))
+
+
+@dataclass(frozen=True)
+class Encoding:
+    """The plain inputs come first: scaled numbers, flags for missing ones, and one flag a category level.
+
+    Then come ramps, each rising from −½ to ½ across one quantile bin of a number (the piecewise linear
+    encoding of Gorishniy, Rubachev and Babenko 2022), with which a net bends its answer sharply.
+    """
+
+    centres: list[float]
+    spreads: list[float]
+    flagged: list[int]  # the numbers that were missing in some training row
+    level_counts: list[int]
+    edges: list[list[float]]  # of each number's bins
+
+    @classmethod
+    def fit(
+        cls, numbers: np.ndarray, level_counts: list[int], weights: np.ndarray | None = None
+    ) -> "Encoding":
+        """A row of weight 2 counts as that row twice."""
+        bins = max(1, min(_BINS, _MOST_RAMPS // max(1, numbers.shape[1])))
+        weights = np.ones(len(numbers)) if weights is None else weights
+        centres, spreads, edges = [], [], []
+        for column in numbers.T:
+            rows = np.flatnonzero(~np.isnan(column))
+            rows = rows[:: len(rows) // _FITTED_ROWS | 1]
+            present, shares = (column[rows], weights[rows]) if len(rows) else (np.zeros(1), np.ones(1))
+            levels = [0.25, 0.5, 0.75, *np.linspace(0, 1, bins + 1)]
+            # Just under each level, so that rounding in the weights' running sum cannot tip a tie.
+            levels = np.multiply(levels, 1 - 1e-12)
+            low, centre, high, *cuts = np.quantile(present, levels, weights=shares, method="inverted_cdf")
+            deviation = mean_and_deviation(present, shares)[1]
+            centres.append(float(centre))
+            # The quartiles ignore outliers; where they nearly meet, the outliers are all there is to see.
+            spreads.append(float(high - low if high - low > 1e-6 * deviation else 2 * deviation))
+            edges.append(np.unique(cuts).tolist() if len(set(cuts)) > 2 else [])
+        return cls(centres, spreads, np.flatnonzero(np.isnan(numbers).any(0)).tolist(), level_counts, edges)
+
+    @property
+    def plain_width(self) -> int:
+        return len(self.centres) + len(self.flagged) + sum(self.level_counts)
+
+    @property
+    def width(self) -> int:
+        return self.plain_width + sum(len(cuts) - 1 for cuts in self.edges if cuts)
+
+    def transform(self, numbers: np.ndarray, codes: np.ndarray, dtype: Any, ramps: bool = True) -> np.ndarray:
+        width = self.width if ramps else self.plain_width
+        inputs = np.zeros((len(numbers), width), dtype)
+        missing = np.isnan(numbers)
+        numbers = np.where(missing, self.centres, numbers)
+        scaled = (numbers - self.centres) / self.spreads
+        inputs[:, : len(self.centres)] = scaled / np.hypot(1, scaled / _SOFT_LIMIT)
+        inputs[:, len(self.centres) : len(self.centres) + len(self.flagged)] = missing[:, self.flagged]
+        starts = accumulate(self.level_counts, initial=len(self.centres) + len(self.flagged))
+        for start, column in zip(starts, codes.T, strict=False):
+            known = np.flatnonzero(column >= 0)  # an unseen level raises no flag
+            inputs[known, start + column[known]] = 1
+        bins = ((k, low, high) for k, cuts in enumerate(self.edges) for low, high in pairwise(cuts))
+        for place, (k, low, high) in zip(range(self.plain_width, width), bins, strict=False):
+            inputs[:, place] = np.clip((numbers[:, k] - low) / (high - low), 0, 1) - 0.5
+        return inputs

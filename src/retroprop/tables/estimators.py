@@ -1,0 +1,318 @@
+"""scikit-learn estimators that take raw tables."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Hashable, Sequence
+from pathlib import Path
+from typing import Any, Self
+
+import numpy as np
+import pandas as pd
+import torch
+from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
+from sklearn.utils import Tags, check_random_state
+from sklearn.utils.class_weight import compute_sample_weight
+from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
+
+from retroprop.formulas.activations import Activation
+from retroprop.formulas.updates import UpdateRule
+from retroprop.networks.ensemble import Ensemble
+from retroprop.networks.inputs import checked_device
+from retroprop.tables import candidates
+from retroprop.tables.blend import Contest
+from retroprop.tables.coding import ClassCoding, Coding, NumberCoding, checked_targets
+from retroprop.tables.preparation import Preparation, Table
+from retroprop.tables.stream import Stream
+from retroprop.training.data import checked_row_weights
+from retroprop.training.recipe import check_count, find_optimizer
+
+_OVERRIDES = ("hidden_layers", "activation", "optimizer", "lr", "weight_decay")
+
+
+class _Estimator(MultiOutputMixin, BaseEstimator, ABC):
+    net_: Ensemble
+    preparation_: Preparation
+    coding_: Coding
+
+    def __init__(
+        self,
+        hidden_layers: Sequence[int] | None = None,
+        *,
+        activation: str | Activation | None = None,
+        optimizer: str | UpdateRule | None = None,
+        lr: float | None = None,
+        weight_decay: float | None = None,
+        epochs: int | None = None,
+        batch_size: int | str | None = "auto",
+        members: int = 5,
+        early_stopping: bool = True,
+        categorical: Sequence[Hashable] = (),
+        ignore: Sequence[Hashable] = (),
+        random_state: Any = None,
+        method: str = "delta",
+        device: str | None = None,
+        n_jobs: int | None = None,
+        log_dir: str | Path | None = None,
+        progress: bool | None = False,
+    ) -> None:
+        self.hidden_layers, self.activation, self.optimizer = hidden_layers, activation, optimizer
+        self.lr, self.weight_decay, self.epochs, self.batch_size = lr, weight_decay, epochs, batch_size
+        self.members, self.early_stopping = members, early_stopping
+        self.categorical, self.ignore, self.random_state = categorical, ignore, random_state
+        self.method, self.device, self.n_jobs = method, device, n_jobs
+        self.log_dir, self.progress = log_dir, progress
+
+    @abstractmethod
+    def _coding(self, y: np.ndarray, weights: np.ndarray | None) -> Coding: ...
+
+    def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """Trains on a frame or an array X. A fit that fails leaves the estimator as it was."""
+        fresh = copy.copy(self)
+        vars(fresh).pop("stream_", None)
+        table, y, weights = fresh._rows(X, y, sample_weight, reset=True)
+        fresh.coding_ = fresh._coding(y, weights)
+        fresh._search(*_without_idle_rows(table, y, weights))
+        self.__dict__ = vars(fresh)
+        return self
+
+    def _search(self, table: Table, y: np.ndarray, weights: np.ndarray | None) -> None:
+        check_count("members", self.members)
+        self.preparation_, parsed = Preparation.fit_transform(table, weights, *self._column_choices())
+        validates = self.early_stopping and len(y) >= candidates.FEWEST_ROWS_TO_VALIDATE
+        chosen = self._candidates(candidates.CANDIDATES if validates else (candidates.LONE_CANDIDATE,))
+        optimizer = find_optimizer(chosen[0].optimizer)
+        batch_size = self.batch_size
+        if batch_size == "auto":
+            batch_size = None if optimizer.full_batch else candidates.automatic_batch_size(len(y))
+        full_batch = batch_size in (None, "full")
+        check_count("batch_size", None if full_batch else batch_size, optional=True)
+        epochs = (
+            self.epochs
+            if self.epochs is not None
+            else candidates.automatic_epochs(len(y), len(y) if full_batch else batch_size)
+        )  # type: ignore[arg-type]
+        check_count("epochs", epochs)
+        options = {"method": self.method, "epochs": epochs, "batch_size": batch_size}
+        options |= {"schedule": "cosine"} if "schedule" in optimizer.reads else {}
+        options |= {"patience": max(10, epochs // 2)} if validates else {}
+        # Without the noise of batches or folds, a fit is a function of its rows, and float64 keeps it so.
+        exact = not validates and (full_batch or batch_size >= len(y))  # type: ignore[operator]
+        like = torch.empty(
+            0, dtype=torch.float64 if exact else torch.float32, device=checked_device(self.device)
+        )
+        targets = self.coding_.encode(y)
+        contest = Contest(
+            parsed, targets, weights, chosen, self.members, validates, self._seed(), like, options
+        )
+        self.net_, self.members_ = contest.run(self.n_jobs, self.log_dir, self.progress)
+
+    def _learn_more(self, X: Any, y: Any, sample_weight: Any) -> Self:
+        fitted = hasattr(self, "net_")
+        table, y, weights = self._rows(X, y, sample_weight, reset=not fitted)
+        if not hasattr(self, "stream_"):
+            [candidate] = self._candidates((candidates.LONE_CANDIDATE,))
+            self.stream_ = Stream(candidate, self._seed(), settled=fitted)
+        self.stream_.learn(self, *_without_idle_rows(table, y, weights))
+        return self
+
+    def inputs(self, X: Any) -> torch.Tensor:
+        """The rows as `net_` takes them."""
+        check_is_fitted(self)
+        like = self.net_.shares
+        return torch.from_numpy(self.preparation_.parse(self._table(X, reset=False)).inputs(np.float64)).to(
+            like
+        )
+
+    def outputs(self, X: Any) -> np.ndarray:
+        """The outputs of `net_`. They are in float64, so that no answer depends on the rows beside it."""
+        check_is_fitted(self)
+        parsed = self.preparation_.parse(self._table(X, reset=False))
+        state = {name: tensor.double() for name, tensor in self.net_.state_dict().items()}
+        outputs = np.empty((len(parsed.numbers), self.coding_.width))
+        for rows, inputs in parsed.chunks(np.float64):
+            x = torch.from_numpy(inputs).to(self.net_.shares.device)
+            outputs[rows] = torch.func.functional_call(self.net_, state, (x,)).cpu().numpy()
+        return outputs
+
+    def predict(self, X: Any) -> np.ndarray:
+        """One answer for each row, in the original labels or units. A frame's columns are matched by name."""
+        outputs = self.outputs(X)
+        return self.coding_.decode(outputs)
+
+    def _rows(
+        self, X: Any, y: Any, sample_weight: Any, reset: bool
+    ) -> tuple[Table, np.ndarray, np.ndarray | None]:
+        if y is None:
+            raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None")
+        table, y = self._table(X, reset), checked_targets(y, numeric=isinstance(self, RegressorMixin))
+        check_consistent_length(table, y)
+        if getattr(sample_weight, "ndim", 1) > 1:
+            raise ValueError(f"sample_weight needs one number a row, not shape {sample_weight.shape}")
+        weights = checked_row_weights(sample_weight, len(y), name="sample_weight")
+        return table, y, None if weights is None else weights[0].numpy()
+
+    def _table(self, X: Any, reset: bool) -> Table:
+        by_columns = (
+            self.preparation_.columns is not None if not reset else any(map(len, self._column_choices()))
+        )
+        if not isinstance(X, pd.DataFrame) or not (reset or by_columns):
+            by_columns = by_columns or (reset and _holds_text(X))
+            X = np.asarray(X, object) if by_columns and isinstance(X, list) else X
+            X = validate_data(
+                self,
+                X,
+                reset=reset,
+                dtype=None if by_columns else np.float64,
+                ensure_all_finite=not by_columns and "allow-nan",
+            )
+            if not by_columns:
+                return X
+            return pd.DataFrame(
+                X, columns=None if reset else [c.name for c in self.preparation_.columns.columns]
+            )  # type: ignore[union-attr]
+        if reset:
+            validate_data(self, X, skip_check_array=True)
+        return X
+
+    def _column_choices(self) -> tuple[Sequence[Hashable], Sequence[Hashable]]:
+        categorical, ignore = (
+            [names] if isinstance(names, str) else list(names or ())
+            for names in (self.categorical, self.ignore)
+        )
+        return categorical, ignore
+
+    def _candidates(self, defaults: tuple[candidates.Candidate, ...]) -> list[candidates.Candidate]:
+        return candidates.overridden(defaults, {name: getattr(self, name) for name in _OVERRIDES})
+
+    def _seed(self) -> int:
+        # scikit-learn's None means numpy's global generator, which this library leaves alone.
+        generator = (
+            np.random.RandomState() if self.random_state is None else check_random_state(self.random_state)
+        )
+        return int(generator.randint(2**31))
+
+    def __sklearn_is_fitted__(self) -> bool:
+        return hasattr(self, "net_")
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.input_tags.allow_nan = True
+        return tags
+
+
+class Regressor(RegressorMixin, _Estimator):
+    """Predicts one or several numbers from a raw table, with an ensemble of small nets.
+
+    A few candidate settings each train `members` nets, every net stopped on its own fold of the rows, and
+    the candidates are blended by their held-out loss. An option left at None is the candidates' own choice.
+    `early_stopping=False` trains one setting on all the rows. `categorical` and `ignore` name columns.
+
+    After `fit`, `net_` is the `nn.Module`, `inputs(X)` prepares rows for it, and `members_` lists the nets.
+
+    >>> x = np.linspace(1, 100, 50)[:, None]
+    >>> Regressor(random_state=0).fit(x, x[:, 0] ** 2).score(x, x[:, 0] ** 2) > 0.99
+    True
+    """
+
+    def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
+        """One more pass over these rows, which may be a single one."""
+        return self._learn_more(X, y, sample_weight)
+
+    def _coding(self, y: np.ndarray, weights: np.ndarray | None) -> Coding:
+        return NumberCoding.fit(y, weights)
+
+
+class Classifier(ClassifierMixin, _Estimator):
+    """Predicts one or several labels from a raw table. It has `Regressor`'s options, and `class_weight`.
+
+    >>> Classifier(random_state=0).fit([[0, 0], [0, 1], [1, 0], [1, 1]], list("abba")).predict([[1, 0]]).tolist()
+    ['b']
+    """
+
+    coding_: ClassCoding
+
+    def __init__(
+        self,
+        hidden_layers: Sequence[int] | None = None,
+        *,
+        activation: str | Activation | None = None,
+        optimizer: str | UpdateRule | None = None,
+        lr: float | None = None,
+        weight_decay: float | None = None,
+        epochs: int | None = None,
+        batch_size: int | str | None = "auto",
+        members: int = 5,
+        early_stopping: bool = True,
+        class_weight: Any = None,
+        categorical: Sequence[Hashable] = (),
+        ignore: Sequence[Hashable] = (),
+        random_state: Any = None,
+        method: str = "delta",
+        device: str | None = None,
+        n_jobs: int | None = None,
+        log_dir: str | Path | None = None,
+        progress: bool | None = False,
+    ) -> None:
+        # scikit-learn reads the options from the signature, so it has to spell them all out.
+        vars(self).update(
+            {name: value for name, value in locals().items() if name not in ("self", "__class__")}
+        )
+
+    @property
+    def classes_(self) -> np.ndarray | list[np.ndarray]:
+        classes = self.coding_.classes
+        return classes if len(classes) > 1 else classes[0]
+
+    def predict_proba(self, X: Any) -> np.ndarray | list[np.ndarray]:
+        """[rows, classes], in the order of `classes_`; for several targets, a list of those."""
+        outputs = self.outputs(X)
+        probabilities = self.coding_.probabilities(outputs)
+        return probabilities if len(probabilities) > 1 else probabilities[0]
+
+    def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
+        """One more pass over these rows, which may be a single one. The first call declares the `classes`."""
+        if isinstance(self.class_weight, str):
+            raise ValueError("class_weight='balanced' needs all the rows; give partial_fit a dict of weights")
+        declared = None if classes is None else ClassCoding.declared(classes)
+        if not hasattr(self, "net_"):
+            if declared is None:
+                raise ValueError("classes must be passed on the first call to partial_fit")
+            self.coding_ = declared
+        elif declared and not declared.same_as(self.coding_):
+            raise ValueError(f"classes={classes!r} differs from the earlier classes, {self.classes_!r}")
+        return self._learn_more(X, y, sample_weight)
+
+    def _coding(self, y: np.ndarray, weights: np.ndarray | None) -> Coding:
+        return self.coding_ if hasattr(self, "stream_") else ClassCoding.fit(y)
+
+    def _rows(
+        self, X: Any, y: Any, sample_weight: Any, reset: bool
+    ) -> tuple[Table, np.ndarray, np.ndarray | None]:
+        table, y, weights = super()._rows(X, y, sample_weight, reset)
+        if self.class_weight is None:
+            return table, y, weights
+        if self.class_weight == "balanced" and weights is not None and y.shape[1:] in ((), (1,)):
+            _, labels = np.unique(y.ravel(), return_inverse=True)
+            return table, y, weights / np.bincount(labels, weights).clip(min=1e-300)[labels]
+        return table, y, compute_sample_weight(self.class_weight, y) * (1 if weights is None else weights)
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
+
+
+def _holds_text(X: Any) -> bool:
+    array = np.asarray(X) if isinstance(X, list | tuple) or hasattr(X, "__array__") else np.empty(0)
+    return array.dtype.kind in "UT" or (
+        array.dtype == object and any(isinstance(cell, str) for cell in array.flat)
+    )
+
+
+def _without_idle_rows(
+    table: Table, y: np.ndarray, weights: np.ndarray | None
+) -> tuple[Table, np.ndarray, np.ndarray | None]:
+    """A row of weight 0 is absent, also from the columns' preparation."""
+    if weights is None or weights.all():
+        return table, y, weights
+    return table[weights > 0], y[weights > 0], weights[weights > 0]

@@ -1,0 +1,73 @@
+"""Everything between a user's rows and a net's inputs."""
+
+from collections.abc import Hashable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import pandas as pd
+
+from retroprop.tables import limits
+from retroprop.tables.columns import Columns
+from retroprop.tables.encoding import Encoding
+
+Table = pd.DataFrame | np.ndarray  # an array holds only numbers, with NaN for missing ones
+_NUMBERS_AT_ONCE = 2**20
+
+
+@dataclass(frozen=True)
+class Preparation:
+    columns: Columns | None  # None for an array
+    encoding: Encoding
+
+    @classmethod
+    def fit_transform(
+        cls,
+        table: Table,
+        weights: np.ndarray | None = None,
+        categorical: Iterable[Hashable] = (),
+        ignore: Iterable[Hashable] = (),
+    ) -> tuple["Preparation", "Parsed"]:
+        columns = None
+        if isinstance(table, pd.DataFrame):
+            columns = Columns.fit(table, categorical=categorical, ignore=ignore)
+        else:
+            limits.check_shape(*table.shape)
+        numbers, codes = _parse(columns, table)
+        encoding = Encoding.fit(numbers, columns.level_counts if columns else [], weights)
+        return cls(columns, encoding), Parsed(encoding, numbers, codes)
+
+    def parse(self, table: Table) -> "Parsed":
+        return Parsed(self.encoding, *_parse(self.columns, table))
+
+
+@dataclass(frozen=True)
+class Parsed:
+    """Rows as numbers and codes, which are far smaller than the inputs that they become."""
+
+    encoding: Encoding
+    numbers: np.ndarray
+    codes: np.ndarray
+
+    def chunks(self, dtype: Any, ramps: bool = True) -> Iterator[tuple[slice, np.ndarray]]:
+        step = max(1, _NUMBERS_AT_ONCE // max(self.encoding.width, 256))
+        for first in range(0, len(self.numbers), step):
+            rows = slice(first, first + step)
+            yield rows, self.encoding.transform(self.numbers[rows], self.codes[rows], dtype, ramps)
+
+    def inputs(self, dtype: Any, ramps: bool = True, padding: int = 0) -> np.ndarray:
+        """[rows, inputs], followed by `padding` columns of zeros."""
+        width = self.encoding.width if ramps else self.encoding.plain_width
+        limits.check_limit(
+            len(self.numbers) * width, limits.MAX_ENCODED, "input values, once its columns are encoded"
+        )
+        inputs = np.zeros((len(self.numbers), width + padding), dtype)
+        for rows, chunk in self.chunks(dtype, ramps):
+            inputs[rows, :width] = chunk
+        return inputs
+
+
+def _parse(columns: Columns | None, table: Table) -> tuple[np.ndarray, np.ndarray]:
+    if columns:
+        return columns.transform(table)
+    return np.asarray(table, np.float64), np.empty((len(table), 0), np.int32)
