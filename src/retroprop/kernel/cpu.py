@@ -40,6 +40,9 @@ class CpuMachine(Machine):
         table = Array(self, arguments, INDEX)
         self._arguments = {name: table.load(place) for place, name in enumerate(ARGUMENTS)}
         self._barriers_passed = self.zero(1, INDEX)
+        # One aligned slot that cannot be optimised away aligns the whole stack, and so every spilled vector.
+        slot = self.local(INDEX, 1, 1).handle
+        builder.asm(ir.FunctionType(ir.VoidType(), [slot.type]), "", "r", [slot], side_effect=True)
 
     def constant(self, number: Any, kind: str, width: int) -> Value:
         with np.errstate(over="ignore"):
@@ -172,6 +175,9 @@ class CpuMachine(Machine):
 
     def blocks(self) -> Iterator[Any]:
         return self.loop(0, self.integer("blocks"))
+
+    def forget_loads(self) -> None:
+        self.builder.asm(ir.FunctionType(ir.VoidType(), []), "", "~{memory}", [], side_effect=True)
 
     def barrier(self) -> None:
         """Waits for the other threads that share this net: it spins, then gives way to the scheduler."""

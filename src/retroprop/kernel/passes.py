@@ -5,7 +5,7 @@ from typing import Any
 
 from retroprop.kernel.operations import REDUCTIONS
 from retroprop.kernel.plan import Plan
-from retroprop.kernel.products import Products, Rows, Span
+from retroprop.kernel.products import Products, Rows, Share, Span
 from retroprop.kernel.values import Array, Machine, Value, Variable
 
 _MOST_LOCAL_NUMBERS = 1024
@@ -35,8 +35,8 @@ class Pass:
                     [a] = self.plan.formulas.values[k - 1](self.machine, {0: self.s[k].vector(row, v)})
                     self._store(self.a[k], row, v, a, filled)
 
-    def score(self, rows: Span, weighted: bool, with_deltas: bool) -> None:
-        """Each row's loss, and the last layer's deltas."""
+    def score(self, rows: Span, weighted: bool, scale: Any) -> None:
+        """Each row's loss and, unless `scale` is None, the last layer's deltas times that."""
         machine, formula, line = self.machine, self.plan.formulas.output, self.y.line
         for row in self.each_row(rows):
             reduced = self._reductions(row)
@@ -45,8 +45,8 @@ class Pass:
             for v, filled in self.products.vectors(line):
                 terms, delta = formula(machine, self._output_inputs(row, v) | reduced)
                 total.value += self.products.padded(terms, line.width, filled)
-                if with_deltas:
-                    self._store(self.delta[self.last], row, v, self._weighted(delta, weight), filled)
+                if scale is not None:
+                    self._store(self.delta[self.last], row, v, scale * self._weighted(delta, weight), filled)
             loss = self.products.fold(total.value, REDUCTIONS["sum"][0], self.weights.lanes)
             self.row_loss.store(row, self._weighted(loss, weight))
 
@@ -60,17 +60,17 @@ class Pass:
                 known = {0: s.vector(row, v), 1: a.vector(row, v), 2: delta.vector(row, v)}
                 self._store(delta, row, v, self.plan.formulas.deltas[k - 1](self.machine, known)[0], filled)
 
-    def slopes(self, count: Any, share: Span, apply: Any) -> None:
+    def slopes(self, rows: Span | None, share: Share, apply: Any) -> None:
         """Calls apply(place, gradient, width, filled) on each vector of weights that trains."""
         for k, (layer, matrix) in enumerate(zip(self.plan.layers, self.plan.matrices, strict=True)):
             a, delta = self.a[k], self.delta[k + 1]
             if layer.trains_weight:
                 # ∂E/∂w_ji = a_j·δ_i
                 across, along = (a, delta) if matrix.along_outputs else (delta, a)
-                self.products.outer(matrix, across, along, count, share, apply)
+                self.products.outer(matrix, across, along, rows, share, apply)
             if layer.has_bias and layer.trains_bias:
                 # ∂E/∂u_i = δ_i
-                self.products.column_sums(self._thresholds(k + 1), delta, count, share, apply)
+                self.products.column_sums(self._thresholds(k + 1), delta, rows, share, apply)
 
     def each_row(self, rows: Span) -> Iterator[Any]:
         return iter([0]) if self.plan.online else self.machine.loop(*rows)

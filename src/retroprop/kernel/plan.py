@@ -12,7 +12,7 @@ import torch
 from retroprop.formulas.activations import ACTIVATIONS, Activation
 from retroprop.formulas.batching import Batching
 from retroprop.formulas.losses import LOSSES, Loss
-from retroprop.formulas.updates import Settings, UpdateRule
+from retroprop.formulas.updates import SGD, Settings, UpdateRule
 from retroprop.kernel.layout import Line, Matrix, ceil_div
 from retroprop.kernel.tracing import Formula, trace
 from retroprop.networks.architecture import Architecture
@@ -29,7 +29,7 @@ ARGUMENTS = ARRAYS + INTEGERS
 
 CUDA_LANES = 32
 MOST_WEIGHTS_IN_LANES = 512  # wider nets fill the vectors by themselves, and a block of them spills the cache
-TEAM_WORK = 2**19  # multiply-adds in a piece's forward pass, from which threads repay their barriers
+TEAM_WORK = 2**18  # multiply-adds in a piece's forward pass, from which threads repay their barriers
 
 
 class LayerPlan(NamedTuple):
@@ -61,14 +61,23 @@ class Plan:
     tile_rows: int
     piece_rows: int
     accumulates: bool  # whether a batch has several pieces
+    rate_in_deltas: bool  # plain online SGD scales the deltas, so that each weight takes one multiply-add
     weighted: bool
     validated: bool
     validation_weighted: bool
     team: bool  # whether threads may share the one net
+    # A team sums the gradient in this many fixed parts of the rows or, at 0, in parts of the weights. Either
+    # way, the number of threads changes no sum.
+    parts: int
 
     @property
     def online(self) -> bool:
         return self.piece_rows == 1
+
+    @property
+    def unrolls(self) -> bool:
+        """One small net lives in registers when its loops are written out. A block of nets would only spill."""
+        return self.online and (self.lanes == 1 or self.cuda)
 
     @property
     def memory(self) -> int:
@@ -76,8 +85,12 @@ class Plan:
 
     @property
     def sections(self) -> int:
-        """The state holds the weights, the rule's memory, the kept weights and perhaps a partial gradient."""
-        return self.memory + 2 + self.accumulates
+        """The state holds the weights, the rule's memory, the kept weights and any partial gradients."""
+        return self.memory + 2 + self.partials
+
+    @property
+    def partials(self) -> int:
+        return self.parts or int(self.accumulates)
 
     @cached_property
     def lowest_trained(self) -> int:
@@ -135,7 +148,11 @@ class Plan:
         sizes |= {("y", last): self.lines[last].padded, ("weight", last): 1, ("loss", last): 1}
         strides = [size + self.widest * 2 * (size % 64 == 0 and not self.online) for size in sizes.values()]
         starts = accumulate((self.aligned(stride * self.buffer_rows) for stride in strides), initial=0)
-        return dict(zip(sizes, zip(starts, strides, strict=False), strict=True))
+        buffers = dict(zip(sizes, zip(starts, strides, strict=False), strict=True))
+        for k, delta in enumerate(self.formulas.deltas, 1):
+            if not delta.reads(0) and not self.unrolls:  # the slope needs only the outputs, which replace the sums
+                buffers["s", k] = buffers["a", k]
+        return buffers
 
     @property
     def buffer_rows(self) -> int:
@@ -175,7 +192,7 @@ def make_plan(
     if cuda:
         lanes, widest, accumulators, most_rows = CUDA_LANES, 1, 4, 1
     elif population and weights <= MOST_WEIGHTS_IN_LANES:
-        lanes, widest, accumulators, most_rows = 2 * vector, 1, accumulators // 2, 12
+        lanes, widest, accumulators, most_rows = 4 * vector, 1, accumulators // 4, 12
     else:
         lanes, widest, most_rows = 1, vector, 264
     piece_rows = 1 if batch_rows == 1 else most_rows
@@ -183,7 +200,12 @@ def make_plan(
         LayerPlan(layer.inputs, layer.outputs, layer.has_bias, layer.trains_weight, layer.trains_bias)
         for layer in architecture.layers
     )
-    tile_rows = min(batch_rows, piece_rows, 6 if lanes == 1 else 2)
+    tile_rows = min(batch_rows, piece_rows, 6 if lanes == 1 else 1)
+    rows = min(batch_rows, piece_rows)
+    team = not population and rows * weights >= TEAM_WORK and rows >= 12
+    # Threads must trade either their rows' values or their gradients, so they trade the smaller.
+    few_weights = 2 * weights < rows * sum(architecture.sizes)
+    parts = (4 if rows * weights >= 8 * TEAM_WORK else 2) if team and few_weights else 0
     return _shared(
         Plan(
             layers,
@@ -196,10 +218,12 @@ def make_plan(
             tile_rows=tile_rows,
             piece_rows=piece_rows,
             accumulates=batch_rows > piece_rows,
+            rate_in_deltas=rule == SGD and batch_rows == 1,
             weighted=weighted,
             validated=validated,
             validation_weighted=validation_weighted,
-            team=not population and min(batch_rows, piece_rows) * weights >= TEAM_WORK and batch_rows >= 12,
+            team=team,
+            parts=parts,
         )
     )
 

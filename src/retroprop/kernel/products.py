@@ -36,6 +36,16 @@ class Span(NamedTuple):
     last: Any
 
 
+class Share(NamedTuple):
+    """Which of a team's threads this is."""
+
+    thread: Any
+    threads: Any
+
+
+ALONE = Share(0, 1)
+
+
 class Products:
     def __init__(self, machine: Machine, plan: Plan, weights: Array) -> None:
         self.machine, self.plan, self.weights = machine, plan, weights
@@ -71,7 +81,7 @@ class Products:
                                 sums[step % chains][r, v].value += number * lines[v]
                 for r, v in tile:
                     target.store(
-                        row + r, panel * matrix.panel + v, _total([chain[r, v].value for chain in sums])
+                        row + r, panel * matrix.panel + v, total_of([chain[r, v].value for chain in sums])
                     )
 
     def _dots(self, matrix: Matrix, source: Rows, target: Rows, rows: Span, bias: Any) -> None:
@@ -99,7 +109,7 @@ class Products:
                 span = min(group, target.line.width)
                 for r, k in product(range(height), range(0, count, span)):
                     parts = [
-                        _total([chain[r, j].value for chain in sums]) for j in range(k, min(k + span, count))
+                        total_of([chain[r, j].value for chain in sums]) for j in range(k, min(k + span, count))
                     ]
                     result = self._lane_sums(parts, span) if self.plan.widest > 1 else parts[0]
                     if bias is not None:
@@ -107,39 +117,53 @@ class Products:
                     target.array.store((row + r) * target.stride + first + k, result, span)
 
     def outer(
-        self, matrix: Matrix, across: Rows | None, along: Rows, count: Any, share: Span, apply: Callable
+        self, matrix: Matrix, across: Rows | None, along: Rows, rows: Span | None, share: Share, apply: Callable
     ) -> None:
         """Sums the rows' outer products, and calls apply(place, vector, filled) on each vector of the result.
 
-        `share` is this thread's part of the work, as (its number, the number of threads).
+        Without `rows` it only walks through the places.
         """
         machine, width = self.machine, matrix.along.width
         group = 1 if self.plan.online else max(1, min(6, self.plan.accumulators // matrix.panel))
         for panel, vectors, is_last in self._panels(matrix):
             for first, height in self._groups(matrix, matrix.across.size, group, share):
-                sums = {
-                    place: Variable(machine.constant(-0.0, machine.real, width * self.weights.lanes))
-                    for place in product(range(height), range(vectors))
-                }
-                for row in machine.each(count):
-                    values = [along.vector(row, panel * matrix.panel + v) for v in range(vectors)]
-                    for k in range(height):
-                        number = 1.0 if across is None else across.number(row, first + k)
-                        for v in range(vectors):
-                            sums[k, v].value += number * values[v]
-                for (k, v), total in sums.items():
-                    filled = matrix.along.size % width if is_last and v == vectors - 1 else 0
-                    apply(matrix.at(panel, first + k, v), total.value, width, filled or width)
+                tile = list(product(range(height), range(vectors)))
 
-    def column_sums(self, start: Any, rows: Rows, count: Any, share: Span, apply: Callable) -> None:
+                def products(row: Any) -> list[Value]:
+                    values = [along.vector(row, panel * matrix.panel + v) for v in range(vectors)]  # noqa: B023
+                    numbers = [
+                        1.0 if across is None else across.number(row, first + k) for k in range(height)
+                    ]  # noqa: B023
+                    return [numbers[k] * values[v] for k, v in tile]  # noqa: B023
+
+                for (k, v), total in zip(
+                    tile, self._sum_over_rows(products, len(tile), width, rows), strict=True
+                ):
+                    filled = matrix.along.size % width if is_last and v == vectors - 1 else 0
+                    apply(matrix.at(panel, first + k, v), total, width, filled or width)
+
+    def _sum_over_rows(self, terms: Callable, sums: int, width: int, rows: Span | None) -> list[Any]:
+        if rows is None:
+            return [None] * sums
+        if self.plan.online:
+            return terms(0)  # still products, which the update can fuse with
+        totals = [self.machine.zero(width * self.weights.lanes) for _ in range(sums)]
+        for row in self.machine.loop(*rows):
+            for total, term in zip(totals, terms(row), strict=True):
+                total.value += term
+        return [total.value for total in totals]
+
+    def column_sums(self, start: Any, values: Rows, rows: Span | None, share: Share, apply: Callable) -> None:
         """The outer product with a constant input of 1: a matrix of one line."""
-        line = Matrix(rows.line, Line(1, 1), True, min(rows.line.vectors, self.plan.accumulators), start)
-        self.outer(line, None, rows, count, share, apply)
+        line = Matrix(values.line, Line(1, 1), True, min(values.line.vectors, self.plan.accumulators), start)
+        self.outer(line, None, values, rows, share, apply)
 
     def vectors(self, line: Line) -> Iterator[tuple[Any, int]]:
         """Each vector of a line, and how many of its numbers are not padding."""
         whole, rest = divmod(line.size, line.width)
-        for vector in self.machine.each(whole, unroll=whole <= (16 if self.plan.online else 4)):
+        for vector in self.machine.each(
+            whole, unroll=whole <= (16 if self.plan.unrolls else 4 // self.plan.lanes)
+        ):
             yield vector, line.width
         if rest:
             yield whole, rest
@@ -182,7 +206,7 @@ class Products:
         return max(1, min(8 // sums, terms // 2))
 
     def _unrolls(self, matrix: Matrix) -> bool:
-        return self.plan.online and matrix.across.size * matrix.along.vectors <= _UNROLLED_VECTORS
+        return self.plan.unrolls and matrix.across.size * matrix.along.vectors <= _UNROLLED_VECTORS
 
     def _panels(self, matrix: Matrix) -> Iterator[tuple[Any, int, bool]]:
         """Each panel, its number of vectors, and whether it ends in padding or is short."""
@@ -193,11 +217,11 @@ class Products:
             yield whole, rest, True
 
     def _groups(
-        self, matrix: Matrix, size: int, group: int, share: Span | None = None
+        self, matrix: Matrix, size: int, group: int, share: Share = ALONE
     ) -> Iterator[tuple[Any, int]]:
         """The first line and the number of lines of each group."""
         whole, rest = divmod(size, group)
-        if share is None or not self.plan.team:
+        if share is ALONE:
             for number in self.machine.each(whole, self._unrolls(matrix)):
                 yield number * group, group
             if rest:
@@ -225,7 +249,7 @@ class Products:
                 yield row, 2
 
 
-def _total(values: list[Value]) -> Value:
+def total_of(values: list[Value]) -> Value:
     """Adds in pairs, so that the chain of additions is short."""
     middle = len(values) // 2
-    return _total(values[:middle]) + _total(values[middle:]) if middle else values[0]
+    return total_of(values[:middle]) + total_of(values[middle:]) if middle else values[0]

@@ -117,6 +117,13 @@ class Machine(ABC):
     real: str
 
     def apply(self, name: str, *operands: Any) -> Value:
+        if (
+            name == "mul"
+            and isinstance(operands[0], float)
+            and operands[0] == 1
+            and operands[1].kind in FLOATS
+        ):
+            return operands[1]
         kind, width = self._common(operands)
         if kind == "bool" and name not in ("and", "or", "not", "eq", "ne"):
             kind = self.real
@@ -167,7 +174,7 @@ class Machine(ABC):
             return iter(range(count))
         return self.loop(0, count)
 
-    def loop(self, start: Any, stop: Any, step: int = 1) -> Iterator[Value]:
+    def loop(self, start: Any, stop: Any, step: Any = 1) -> Iterator[Value]:
         index = Variable(self.fit(start, INDEX))
         for _ in self.repeat(lambda: index.value < stop):
             yield (turn := index.value)
@@ -245,6 +252,10 @@ class Machine(ABC):
         return mask
 
     def prefetch(self, array: Array, index: Any) -> None:
+        return
+
+    def forget_loads(self) -> None:
+        """Makes the compiler read the weights again. Otherwise it holds them all, and spills them to the stack."""
         return
 
     def barrier(self) -> None:

@@ -115,10 +115,10 @@ class Grid:
             # Beyond this many outputs, torch splits a layer between threads, whose edges round differently.
             outputs = job.batch_rows * max(job.architecture.sizes[1:])
             return max(32, min(8 * _BLOCK_NUMBERS // numbers, 2**15 // outputs) // 64 * 64)
-        lanes = 32 if weights <= MOST_WEIGHTS_IN_LANES else 1
+        lanes = 64 if weights <= MOST_WEIGHTS_IN_LANES else 1
         size = _BLOCK_WORK // max(1, (weights + 30) * job.rows * recipe.epochs)
         if lanes > 1:  # room to pack the running members together as others stop
-            size = max(size, min(total // 16, 16 * lanes))
+            size = max(size, min(total // 16, 8 * lanes))
         size = min(size, _BLOCK_NUMBERS // numbers, -(-total // 2))
         return max(lanes, size // lanes * lanes)
 

@@ -91,8 +91,8 @@ def _outcomes(
 
             stack.enter_context(Client(scheduler))
             stack.enter_context(joblib.parallel_config(backend="dask"))
-        backend, configured = joblib.parallel.get_active_backend(prefer="threads")
-        n_jobs = n_jobs or configured or -1
+        n_jobs = n_jobs or joblib.parallel.get_active_backend()[1] or -1
+        backend, _ = joblib.parallel.get_active_backend(prefer="threads")
         if backend.__class__.__name__ == "ThreadingBackend" and not _frees_the_interpreter(grid):
             n_jobs = 1
         # The block rides inside the callable: Dask scatters large arguments, and loses them with their worker.
