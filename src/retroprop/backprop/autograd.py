@@ -1,23 +1,35 @@
 """The same gradients by torch's autograd. It sees each formula's value, and never its slope."""
 
+import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from retroprop.formulas.losses import Loss
+from retroprop.formulas.losses import SQUARED, Loss
 from retroprop.networks.architecture import Dense
 from retroprop.networks.inspection import Network
 
+_NO_REDUCTION = 0
+
 
 def forward(layers: list[Dense], x: Tensor) -> tuple[Tensor, Tensor]:
-    """The last layer's sums and outputs."""
+    """The last layer's sums and outputs, for one net or a population."""
     s = a = x
     for weight, bias, activation in layers:
-        s = functional.linear(a, weight, bias) if weight.ndim == 2 else _members_linear(a, weight, bias)
+        if weight.ndim == 2:
+            s = functional.linear(a, weight, bias)
+        else:
+            s = _members_product(a, weight) + (0 if bias is None else bias.unsqueeze(1))
         a = activation.value(s)
     return s, a
+
+
+def _members_product(a: Tensor, weight: Tensor) -> Tensor:
+    if a.shape[-2] == 1:  # bmm's backward is slow on a single row
+        return (weight * a).sum(-1).unsqueeze(1)
+    return a.expand(len(weight), -1, -1).bmm(weight.mT)
 
 
 def module_forward(network: Network, loss: Loss, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -39,22 +51,19 @@ def module_forward(network: Network, loss: Loss, x: Tensor) -> tuple[Tensor, Ten
 
 
 def backpropagate(
-    parameters: Sequence[Tensor], loss: Loss, s: Tensor, a: Tensor, y: Tensor, share: Tensor
+    parameters: Sequence[Tensor],
+    loss: Loss,
+    s: Tensor,
+    a: Tensor,
+    y: Tensor,
+    share: Tensor,
+    some_unused: bool,
 ) -> tuple[Tensor, Sequence[Tensor]]:
     """The loss terms, and the gradients of their sum, in which each row counts by its `share`."""
-    terms = loss.terms(s, a, y)
+    if loss is SQUARED and a.shape == y.shape:  # torch's own ½(a − y)² is one node of the graph, not three
+        terms = torch.ops.aten.huber_loss.default(a, y, _NO_REDUCTION, math.inf)
+    else:
+        terms = loss.terms(s, a, y)
     weights = share if share.shape == terms.shape else share.expand_as(terms)
-    gradients = torch.autograd.grad(terms, parameters, weights, materialize_grads=True)
+    gradients = torch.autograd.grad(terms, parameters, weights, materialize_grads=some_unused)
     return (loss.reported_terms(s, a, y) if loss.reported else terms).detach(), gradients
-
-
-def _members_linear(a: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    """[members, rows, outputs], from shared inputs [rows, inputs] or the members' own."""
-    if weight.stride(0) == 1:
-        # Narrow nets lie side by side in memory, so that a product runs along the members: bmm is slow on
-        # thousands of tiny matrices.
-        inputs = a.permute(2, 1, 0) if a.ndim == 3 else a.T.unsqueeze(-1)
-        s = (inputs.unsqueeze(2) * weight.permute(2, 1, 0).unsqueeze(1)).sum(0)
-        return (s if bias is None else s + bias.T).permute(2, 0, 1)
-    s = torch.bmm(a.expand(len(weight), -1, -1), weight.mT)
-    return s if bias is None else s + bias.unsqueeze(1)

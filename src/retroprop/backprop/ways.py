@@ -44,7 +44,9 @@ def gradient(
                 parameter.detach().clone().requires_grad_() for parameter in network.parameters.values()
             ]
             s, a = autograd.forward(network.architecture.with_parameters(leaves), x)
-        gradients = autograd.backpropagate(list(compress(leaves, network.trainable)), loss, s, a, y, share)[1]
+        gradients = autograd.backpropagate(
+            list(compress(leaves, network.trainable)), loss, s, a, y, share, some_unused=True
+        )[1]
     return dict(zip(names, gradients, strict=True))
 
 

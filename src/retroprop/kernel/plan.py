@@ -150,7 +150,9 @@ class Plan:
         starts = accumulate((self.aligned(stride * self.buffer_rows) for stride in strides), initial=0)
         buffers = dict(zip(sizes, zip(starts, strides, strict=False), strict=True))
         for k, delta in enumerate(self.formulas.deltas, 1):
-            if not delta.reads(0) and not self.unrolls:  # the slope needs only the outputs, which replace the sums
+            if (
+                not delta.reads(0) and not self.unrolls
+            ):  # the slope needs only the outputs, which replace the sums
                 buffers["s", k] = buffers["a", k]
         return buffers
 

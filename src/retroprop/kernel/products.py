@@ -109,7 +109,8 @@ class Products:
                 span = min(group, target.line.width)
                 for r, k in product(range(height), range(0, count, span)):
                     parts = [
-                        total_of([chain[r, j].value for chain in sums]) for j in range(k, min(k + span, count))
+                        total_of([chain[r, j].value for chain in sums])
+                        for j in range(k, min(k + span, count))
                     ]
                     result = self._lane_sums(parts, span) if self.plan.widest > 1 else parts[0]
                     if bias is not None:
@@ -117,7 +118,13 @@ class Products:
                     target.array.store((row + r) * target.stride + first + k, result, span)
 
     def outer(
-        self, matrix: Matrix, across: Rows | None, along: Rows, rows: Span | None, share: Share, apply: Callable
+        self,
+        matrix: Matrix,
+        across: Rows | None,
+        along: Rows,
+        rows: Span | None,
+        share: Share,
+        apply: Callable,
     ) -> None:
         """Sums the rows' outer products, and calls apply(place, vector, filled) on each vector of the result.
 

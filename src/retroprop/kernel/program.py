@@ -105,7 +105,11 @@ class _Block:
         lone, in_lanes = (live, True) if self.lanes == 1 else (True, live)
         with self._when(closes_batch & lone):
             self.updates.value += in_lanes
-            others = (ledger.momentum.value, ledger.weight_decay.value, ledger.updates.value + self.updates.value)
+            others = (
+                ledger.momentum.value,
+                ledger.weight_decay.value,
+                ledger.updates.value + self.updates.value,
+            )
             single_row = self.plan.online and not self.plan.accumulates
             share = 1.0 if single_row else (1 / self.batch.rows.value).to(real)
             update = self.state.updater([rate, *(value.to(real) for value in others)], share, in_lanes)
@@ -115,7 +119,9 @@ class _Block:
     def _close_epoch(self, epoch: Value) -> None:
         machine, ledger = self.machine, self.ledger
         validation_sum = self._validate() if self.plan.validated else None
-        entries, keep = judge(Ledger(*(entry.value for entry in ledger)), self.state.finite(), validation_sum, where)
+        entries, keep = judge(
+            Ledger(*(entry.value for entry in ledger)), self.state.finite(), validation_sum, where
+        )
         for name, value in entries.items():
             getattr(ledger, name).value = value
         with self._when(self.team.thread == 0):

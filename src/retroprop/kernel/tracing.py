@@ -46,7 +46,9 @@ class Formula:
         return [number for number, step in enumerate(self.steps) if step.operation in REDUCTIONS]
 
     def reads(self, input_number: int) -> bool:
-        return Result(input_number) in self.results or any(input_number in step.sources for step in self.steps)
+        return Result(input_number) in self.results or any(
+            input_number in step.sources for step in self.steps
+        )
 
     def evaluate(self, machine: Machine, wanted: Any, known: dict[int, Any]) -> Any:
         """The value of a result. `known` holds the inputs and reductions by step, and gains the other steps."""

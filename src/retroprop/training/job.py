@@ -9,6 +9,7 @@ from torch import Tensor
 
 from retroprop.formulas.losses import Loss
 from retroprop.formulas.updates import UpdateRule
+from retroprop.kernel.plan import MOST_WEIGHTS_IN_LANES
 from retroprop.networks.architecture import Architecture
 from retroprop.networks.inspection import Network
 
@@ -46,7 +47,7 @@ LEVENBERG_MARQUARDT = Search("lm", lr=0.01, memory=1)  # its rate is the first d
 RANDOM_SEARCH = Search("random", lr=1.0)
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Job:
     architecture: Architecture
     loss: Loss
@@ -75,6 +76,11 @@ class Job:
     @property
     def device(self) -> torch.device:
         return self.training.x.device
+
+    @property
+    def side_by_side(self) -> bool:
+        """Whether vectors run across the members, as suits narrow nets, and not along each one's layers."""
+        return self.population and self.architecture.weight_count <= MOST_WEIGHTS_IN_LANES
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:

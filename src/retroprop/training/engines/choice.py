@@ -6,7 +6,8 @@ from typing import NamedTuple
 
 from retroprop.kernel.tracing import NotCompilable
 from retroprop.training.engines.base import Engine
-from retroprop.training.engines.compiled_autograd import CompiledAutogradEngine, has_compiler
+from retroprop.training.engines.compiled_autograd.building import has_compiler
+from retroprop.training.engines.compiled_autograd.engine import CompiledAutogradEngine
 from retroprop.training.engines.compiled_delta import KernelEngine
 from retroprop.training.engines.levenberg_marquardt import LevenbergMarquardtEngine
 from retroprop.training.engines.random_search import RandomSearchEngine
@@ -31,7 +32,7 @@ def choose_engine(job: Job, sample: Population, requested: str | None, epochs: i
     if job.rule == RANDOM_SEARCH:
         return Choice(RandomSearchEngine(job))
     plain = MatrixEngine if job.method == "delta" else EagerEngine
-    name = requested or _default(job, epochs)
+    name = engine_name(job, requested, epochs)
     if name == plain.name:
         return Choice(plain(job))
     try:
@@ -42,13 +43,19 @@ def choose_engine(job: Job, sample: Population, requested: str | None, epochs: i
         return Choice(plain(job), f"{reason}; so the slower {plain.name!r} engine runs it")
 
 
-def _default(job: Job, epochs: int) -> str:
+def engine_name(job: Job, requested: str | None, epochs: int) -> str:
+    """The engine to try first. It never depends on the number of members."""
+    if requested:
+        return requested
     on_cpu = job.device.type == "cpu"
     if job.method == "delta":
         return "kernel" if on_cpu else "matrix"
-    long = epochs * -(-job.rows // job.batch_rows) >= UPDATES_THAT_REPAY_COMPILING
+    # An eager update of a typical population costs several of one net's.
+    long = (
+        epochs * -(-job.rows // job.batch_rows) * (5 if job.population else 1) >= UPDATES_THAT_REPAY_COMPILING
+    )
     small = job.batch_rows * job.architecture.weight_count <= _MOST_WORK_WORTH_COMPILING
-    return "compiled" if on_cpu and long and small and not (job.module or job.population) else "eager"
+    return "compiled" if on_cpu and long and small and job.padded and not job.module else "eager"
 
 
 def _compiled_engine(name: str, job: Job, sample: Population) -> Engine:
@@ -60,8 +67,6 @@ def _compiled_engine(name: str, job: Job, sample: Population) -> Engine:
         return KernelEngine(job, sample)
     if job.module:
         raise NotCompilable(f"it cannot honour {job.module.obstacle}")
-    if job.population:
-        raise NotCompilable("it trains one net at a time")
     if not has_compiler():
         raise NotCompilable("there is no C++ compiler on the path")
     return CompiledAutogradEngine(job, sample)

@@ -43,7 +43,9 @@ class KernelEngine(Engine):
         self.lanes = self.plan.lanes
         self.batching = Batching.of(job.rows, job.batch_rows, self.plan.piece_rows)
         self.updates_per_second = 1e9 / ((job.architecture.weight_count + 200) * self.batching.piece_rows)
-        most_threads = min(torch.get_num_threads(), self.plan.parts or self.batching.piece_rows // _ROWS_PER_THREAD)
+        most_threads = min(
+            torch.get_num_threads(), self.plan.parts or self.batching.piece_rows // _ROWS_PER_THREAD
+        )
         self.threads = max(1, most_threads) if self.plan.team else 1
         self._team: ThreadPoolExecutor | None = None
 

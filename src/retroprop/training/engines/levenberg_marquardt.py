@@ -10,7 +10,8 @@ from retroprop.backprop import autograd
 from retroprop.backprop.rows import JACOBIANS
 from retroprop.formulas.batching import Batching, Piece
 from retroprop.formulas.stopping import COLUMN
-from retroprop.training.engines.tensors import TensorEngine, row_losses, summed_loss
+from retroprop.training.engines.tensors import row_losses, summed_loss
+from retroprop.training.engines.walking import WalkingEngine
 from retroprop.training.job import Job
 
 MOST_WEIGHTS = 4096  # the normal equations take memory as the square of this, and time as its cube
@@ -18,7 +19,7 @@ _JACOBIAN_ENTRIES = 2**20
 _DAMPING_RANGE = (1e-15, 1e12)
 
 
-class LevenbergMarquardtEngine(TensorEngine):
+class LevenbergMarquardtEngine(WalkingEngine):
     """JᵀJ is summed a piece of rows at a time, in float64, so memory does not grow with the rows."""
 
     name = "lm"

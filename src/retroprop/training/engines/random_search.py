@@ -9,11 +9,12 @@ from torch import Tensor
 from retroprop.formulas.batching import Batching, Piece
 from retroprop.formulas.stopping import COLUMN
 from retroprop.networks.initialisation import uniform_draws
-from retroprop.training.engines.tensors import TensorEngine, row_losses
+from retroprop.training.engines.tensors import row_losses
+from retroprop.training.engines.walking import WalkingEngine
 from retroprop.training.job import Job
 
 
-class RandomSearchEngine(TensorEngine):
+class RandomSearchEngine(WalkingEngine):
     name = "random"
 
     def __init__(self, job: Job) -> None:

@@ -2,38 +2,36 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from itertools import compress
+from itertools import compress, repeat
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor
 
-from retroprop.backprop import autograd, delta
+from retroprop.backprop import autograd, delta, laid_out
 from retroprop.formulas.batching import Piece
 from retroprop.formulas.stopping import COLUMN
 from retroprop.formulas.updates import SGD, Settings
 from retroprop.networks.architecture import unflatten
-from retroprop.training.engines.tensors import TensorEngine, apply_rule, row_losses
+from retroprop.training.engines.tensors import apply_rule, row_losses
+from retroprop.training.engines.walking import WalkingEngine
 from retroprop.training.job import Job
 from retroprop.training.population import Population
 
-MOST_WEIGHTS_SIDE_BY_SIDE = 512
 # Whole groups of members keep torch's loops free of scalar tails, which round differently.
 MEMBERS_PER_GROUP = 64
 
 
-class StepwiseEngine(TensorEngine):
+class StepwiseEngine(WalkingEngine):
     @abstractmethod
     def backpropagate(self, x: Tensor, y: Tensor, share: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
         """The loss terms, and the gradients of the trainable parameters."""
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        narrow = job.architecture.weight_count <= MOST_WEIGHTS_SIDE_BY_SIDE
-        self.side_by_side = job.population and narrow
+        self.side_by_side = job.side_by_side
         if job.population and job.padded:
-            self.lanes = MEMBERS_PER_GROUP if narrow else MEMBERS_PER_GROUP // 2
+            self.lanes = MEMBERS_PER_GROUP if self.side_by_side else MEMBERS_PER_GROUP // 2
         # Plain SGD only subtracts, so its rate can ride in the rows' shares, which saves several passes.
         self._subtracts = job.rule == SGD
 
@@ -41,43 +39,44 @@ class StepwiseEngine(TensorEngine):
         super().load(population)
         self.gradient = torch.zeros_like(self.weights)
         self._parameters, self._gradients = (
-            list(compress(unflatten(flat, self.job.shapes), self.job.trainable))
-            for flat in (self.weights, self.gradient)
+            self._trained_parts(flat) for flat in (self.weights, self.gradient)
         )
         self._settings = Settings(*map(self._setting, ("lr", "momentum", "weight_decay", "updates")))
-        self._shares: dict[Any, Tensor] = {}
+        self._factor = 1.0
+        self._shares: dict[int, Tensor] = {}
+
+    def _trained_parts(self, flat: Tensor) -> list[Tensor]:
+        return list(compress(unflatten(flat, self.job.shapes), self.job.trainable))
 
     def _setting(self, name: str, factor: float = 1.0) -> Tensor:
-        values = torch.tensor(self.entries[..., getattr(COLUMN, name)] * factor, dtype=self.job.dtype)
-        return (values[:, None] if self.job.population else values).to(self.job.device)
+        values = self.weights.new_tensor(self.entries[getattr(COLUMN, name)] * factor)
+        return values[:, None] if self.job.population else values
 
     def train(self, x: Tensor, y: Tensor, weights: Tensor | None, pieces: list[Piece], factor: float) -> None:
-        if self._shares.get("factor") != factor:
-            self._shares = {"factor": factor}  # type: ignore[dict-item]
+        if factor != self._factor:
+            self._factor, self._shares = factor, {}
             self._settings = self._settings._replace(lr=self._setting("lr", factor))
-        whole_batches = self.batching.pieces_per_batch == 1
-        sizes = [piece.last - piece.first for piece in pieces]
-        parts: list[Any] = [[x], [y], [weights]]
-        if len(sizes) > 1:
-            parts = [
-                x.split(sizes),
-                y.split(sizes),
-                weights.split(sizes, -1) if weights is not None else [None] * len(sizes),
-            ]
-        step = self._whole_batch if whole_batches and weights is None else self._piece
-        terms = [step(*arguments) for arguments in zip(*parts, pieces, strict=True)]
-        self.book_losses(row_losses(torch.cat(terms, -2) if len(terms) > 1 else terms[0], weights), pieces)
+        step: Any = (
+            self._whole_batch if self.batching.pieces_per_batch == 1 and weights is None else self._piece
+        )
+        if len(pieces) == 1:
+            terms = step(x, y, weights, pieces[0])
+        else:
+            sizes = [piece.last - piece.first for piece in pieces]
+            split_weights = repeat(None) if weights is None else weights.split_with_sizes(sizes, -1)
+            steps = map(step, x.split_with_sizes(sizes), y.split_with_sizes(sizes), split_weights, pieces)
+            terms = torch.cat(list(steps), -2)
+        self.book_losses(row_losses(terms, weights), pieces)
 
     def _whole_batch(self, x: Tensor, y: Tensor, weights: None, piece: Piece) -> Tensor:
         rows = piece.last - piece.first
         if rows not in self._shares:
             share = self._settings.lr / rows if self._subtracts else y.new_tensor(1 / rows)
-            members = self.weights.shape[:-1]
-            self._shares[rows] = share.unsqueeze(-1).expand(*members, *y.shape)
+            self._shares[rows] = share.unsqueeze(-1).expand(*self.weights.shape[:-1], *y.shape)
         terms, gradients = self.backpropagate(x, y, self._shares[rows])
         if self._subtracts:
             torch._foreach_sub_(self._parameters, gradients)  # type: ignore[arg-type]
-            self.entries[..., COLUMN.updates] += 1
+            self.entries[COLUMN.updates] += 1
         else:
             torch._foreach_copy_(self._gradients, gradients)  # type: ignore[arg-type]
             self._update(self.gradient, None)
@@ -99,13 +98,11 @@ class StepwiseEngine(TensorEngine):
         return terms
 
     def _update(self, gradient: Tensor, live: Tensor | None) -> None:
-        self.entries[..., COLUMN.updates] += 1 if live is None else np.asarray(live[..., 0].cpu())
+        self.entries[COLUMN.updates] += 1 if live is None else live.cpu().numpy()[..., 0]
         settings = self._settings._replace(t=self._setting("updates"))
         state = apply_rule(self.job, [self.weights, *self.memory], gradient, settings, live, self.trainable)
         # The rule may hand back the very tensors that it was given, which later updates overwrite.
-        self.memory = [
-            part.clone() if part is self.weights or part is self.gradient else part for part in state[1:]
-        ]
+        self.memory = [m.clone() if m is self.weights or m is self.gradient else m for m in state[1:]]
         self.weights.copy_(state[0])
 
 
@@ -129,12 +126,29 @@ class EagerEngine(StepwiseEngine):
         super().load(population)
         job = self.job
         if job.module:
-            leaves: list[Any] = list(job.module.parameters.values())
-        else:
-            parts = zip(unflatten(self.weights, job.shapes), job.trainable, strict=True)
-            leaves = [part.detach().requires_grad_(trains) for part, trains in parts]
-            self.layers = job.architecture.with_parameters(leaves)
-        self._leaves = list(compress(leaves, job.trainable))
+            self._leaves: list[Any] = list(compress(job.module.parameters.values(), job.trainable))
+            return
+        parts = zip(self._laid_out(unflatten(self.weights, job.shapes)), job.trainable, strict=True)
+        leaves = [part.detach().requires_grad_(trains) for part, trains in parts]
+        self._leaves, self.layers = (
+            list(compress(leaves, job.trainable)),
+            job.architecture.with_parameters(leaves),
+        )
+
+    def _laid_out(self, parts: list[Tensor]) -> list[Tensor]:
+        return laid_out.lay_out(parts, self.job.population, self.side_by_side)
+
+    def _trained_parts(self, flat: Tensor) -> list[Tensor]:
+        parts = super()._trained_parts(flat)
+        return parts if self.job.module else self._laid_out(parts)
+
+    def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
+        if self.job.module:
+            return super().forward(x)
+        return laid_out.forward(self.layers, x, self.side_by_side)
 
     def backpropagate(self, x: Tensor, y: Tensor, share: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
-        return autograd.backpropagate(self._leaves, self.job.loss, *self.forward(x), y, share)
+        s, a = self.forward(x)
+        return autograd.backpropagate(
+            self._leaves, self.job.loss, s, a, y, share, some_unused=bool(self.job.module)
+        )

@@ -8,13 +8,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from retroprop.backprop import autograd
+from retroprop.backprop import laid_out
 from retroprop.backprop.ways import mode_for
 from retroprop.formulas.stopping import RUNNING, STATUS_NAMES, Ledger
+from retroprop.networks.architecture import unflatten
 from retroprop.networks.initialisation import starting_weights
 from retroprop.training import measures
 from retroprop.training.engines.choice import choose_engine
-from retroprop.training.engines.stepwise import MEMBERS_PER_GROUP, MOST_WEIGHTS_SIDE_BY_SIDE
+from retroprop.training.engines.stepwise import MEMBERS_PER_GROUP
 from retroprop.training.job import Data, Examples, Job
 from retroprop.training.loop import Training
 from retroprop.training.population import Population
@@ -113,7 +114,7 @@ class Block:
         x, y = measures.sampled(job, examples)
         if counted is not None:
             counted = counted[:, measures.sample_of(job, len(examples.x))].expand(len(weights), -1)
-        narrow = architecture.weight_count <= MOST_WEIGHTS_SIDE_BY_SIDE and len(x) <= 16
+        narrow = job.side_by_side and len(x) <= 16
         # Groups of one size round alike, so a member's score does not depend on how many others there are.
         group = 1 if not narrow else MEMBERS_PER_GROUP * 16
         group = max(
@@ -123,8 +124,8 @@ class Block:
         for first in range(0, len(weights), group):
             members = torch.arange(first, first + group).clamp(max=len(weights) - 1)
             chosen = weights[members].T.contiguous().T if narrow else weights[members]
-            with torch.no_grad():
-                _, a = autograd.forward(architecture.with_weights(chosen), x)
+            parameters = laid_out.lay_out(unflatten(chosen, architecture.shapes), True, narrow)
+            _, a = laid_out.forward(architecture.with_parameters(parameters), x, narrow)
             scores.append(
                 measures.scores(
                     architecture, job.loss, a, y, coding, None if counted is None else counted[members]

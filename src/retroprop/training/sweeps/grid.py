@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from retroprop.formulas.stopping import Ledger
-from retroprop.kernel.plan import MOST_WEIGHTS_IN_LANES
+from retroprop.training.engines.choice import engine_name
+from retroprop.training.engines.compiled_autograd.engine import compiled_members
 from retroprop.training.job import Data, Job
 from retroprop.training.recipe import Recipe
 from retroprop.training.sweeps.blocks import Block
@@ -111,11 +112,14 @@ class Grid:
         numbers = weights * (2 + job.rule.memory) + 2 * len(Ledger._fields) + 2 * job.rows * weighted
         if job.device.type != "cpu":
             return max(64, 2**27 // (numbers + job.batch_rows * sum(job.architecture.sizes)) // 64 * 64)
-        if recipe.method == "autograd" or recipe.engine == "matrix":
+        engine = engine_name(job, recipe.engine, recipe.epochs)
+        if engine == "compiled":
+            return compiled_members(job)
+        if engine in ("eager", "matrix"):
             # Beyond this many outputs, torch splits a layer between threads, whose edges round differently.
             outputs = job.batch_rows * max(job.architecture.sizes[1:])
             return max(32, min(8 * _BLOCK_NUMBERS // numbers, 2**15 // outputs) // 64 * 64)
-        lanes = 64 if weights <= MOST_WEIGHTS_IN_LANES else 1
+        lanes = 64 if job.side_by_side else 1
         size = _BLOCK_WORK // max(1, (weights + 30) * job.rows * recipe.epochs)
         if lanes > 1:  # room to pack the running members together as others stop
             size = max(size, min(total // 16, 8 * lanes))

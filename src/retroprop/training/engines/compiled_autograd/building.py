@@ -1,0 +1,75 @@
+"""Compiles the loops ahead of time, for any number of rows, and keeps the result in the user's cache folder."""
+
+import hashlib
+import os
+import shutil
+import tempfile
+import threading
+import warnings
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from weakref import WeakKeyDictionary
+
+import torch
+from torch import Tensor
+
+from retroprop.files import write_atomically
+from retroprop.kernel.cache import cache_folder, source_digest
+from retroprop.kernel.tracing import NotCompilable
+from retroprop.training.engines.compiled_autograd import graph
+from retroprop.training.job import Job
+
+_loaded: dict[str, Callable] = {}
+_of_job: WeakKeyDictionary[Job, Callable] = WeakKeyDictionary()
+_compiling = threading.Lock()
+
+
+def has_compiler() -> bool:
+    return shutil.which(os.environ.get("CXX") or ("cl" if os.name == "nt" else "g++")) is not None
+
+
+def compiled_loops(job: Job, weighted: bool, inputs: tuple[Tensor, ...]) -> Callable:
+    try:
+        with _compiling, warnings.catch_warnings():
+            warnings.simplefilter("ignore")  # torch's compiler warns about its own internals
+            if job not in _of_job:  # tracing takes a tenth of a second, which each block of a sweep would pay
+                loops = graph.Loops(job, weighted, inputs)
+                name = f"autograd_{_digest(loops, job, inputs)}.pt2"
+                if name not in _loaded:
+                    _loaded[name] = _load_or_compile(loops, inputs, cache_folder() / name)
+                _of_job[job] = _loaded[name]
+            return _of_job[job]
+    except Exception as error:  # the compiler's errors have no common class
+        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
+        raise NotCompilable(f"torch could not compile the loop: {reason}") from error
+
+
+def _digest(loops: graph.Loops, job: Job, inputs: tuple[Tensor, ...]) -> str:
+    from llvmlite.binding import get_host_cpu_name
+
+    machine = (source_digest(), torch.__version__, get_host_cpu_name())
+    shapes = (job.dtype, job.batch_rows, job.shapes, inputs[0].shape)
+    digest = hashlib.sha256(Path(graph.__file__).read_bytes())
+    digest.update(repr((machine, shapes, [part.code for part in loops.graphs])).encode())
+    for constant in loops.buffers():
+        digest.update(constant.numpy().tobytes())
+    return digest.hexdigest()[:24]
+
+
+def _load_or_compile(loops: graph.Loops, inputs: tuple[Tensor, ...], path: Path) -> Callable:
+    from torch._inductor import aoti_compile_and_package, aoti_load_package
+
+    if os.access(path, os.R_OK):
+        return aoti_load_package(str(path))
+    any_rows = {0: torch.export.Dim.DYNAMIC}
+    program = torch.export.export(
+        loops, inputs, dynamic_shapes=(*[None] * 5, any_rows, (any_rows,) * len(inputs[6:]))
+    )
+    with tempfile.TemporaryDirectory() as folder:
+        built = Path(folder) / path.name
+        aoti_compile_and_package(program, package_path=str(built), inductor_configs={"cpp.threads": 1})
+        with suppress(OSError):  # without a cache, the next process compiles again
+            path.parent.mkdir(parents=True, exist_ok=True)
+            write_atomically(path, built.read_bytes())
+        return aoti_load_package(str(built))
