@@ -24,8 +24,5 @@ for display, rows in {"a clean display": shown, "each segment flipped one time i
     print(f"{((net(rows) > 0.5) == wanted).all(1).double().mean():.1%} right with {display}")
 print("With the flips, no reader can expect more than 74.002% (Breiman).")
 
-figures = {
-    "clean": rp.figures.clock_digits(net, x, y),
-    "noisy": rp.figures.clock_digits(net, noisy[:30], wanted[:30]),
-}
+figures = {"clean": rp.figures.clock_digits(net, x, y), "noisy": rp.figures.clock_digits(net, noisy[:30], wanted[:30])}
 print("Figures:", rp.figures.save(figures, options.out))

@@ -18,9 +18,7 @@ recipe = {"lr": 0.4, "epochs": 1000 if options.quick else 10_000, "shuffle": Fal
 runs = {}
 for rule, patience in {"patience": 2000, "first rise": 1}.items():
     net = rp.MLP([1, 5, 5, 1], init="book", seed=options.seed, dtype=torch.float64)
-    runs[rule] = rp.train(
-        net, *train, validation=validation, patience=patience, log_dir=options.out, **recipe
-    )
+    runs[rule] = rp.train(net, *train, validation=validation, patience=patience, log_dir=options.out, **recipe)
     print(f"{rule}: test R² {r2_score(test_y, net(test_x).detach()):.3f}. {runs[rule].message}")
 
 nets = {rule: run.net for rule, run in runs.items()}

@@ -81,12 +81,16 @@ def jax_scan(task, nets=None):
         means = jax.tree.map(lambda m, g: 0.9 * m + 0.1 * g, means, gradients)
         squares = jax.tree.map(lambda v, g: 0.999 * v + 0.001 * g * g, squares, gradients)
         size, scale = task.lr / (1 - 0.9**t), 1 / (1 - 0.999**t)
-        parameters = jax.tree.map(lambda w, m, v: w - size * m / (jnp.sqrt(v * scale) + 1e-8), parameters, means, squares)
+        parameters = jax.tree.map(
+            lambda w, m, v: w - size * m / (jnp.sqrt(v * scale) + 1e-8), parameters, means, squares
+        )
         return (parameters, means, squares, t), None
 
     def train(parameters, x, y, epochs):
         zeros = jax.tree.map(jnp.zeros_like, parameters)
-        step, state = (sgd, parameters) if task.optimizer == "sgd" else (adam, (parameters, zeros, zeros, x.dtype.type(0)))
+        step, state = (
+            (sgd, parameters) if task.optimizer == "sgd" else (adam, (parameters, zeros, zeros, x.dtype.type(0)))
+        )
         state = jax.lax.fori_loop(0, epochs, lambda _, state: jax.lax.scan(step, state, (x, y))[0], state)
         return state if task.optimizer == "sgd" else state[0]
 
@@ -139,6 +143,8 @@ def scikit_learn(task):
         options |= {"max_iter": epochs, "n_iter_no_change": epochs, "momentum": 0, "alpha": 0, "shuffle": False}
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")
-            MLPRegressor(hidden_layer_sizes=task.sizes[1:-1], activation="logistic", **options).fit(task.x, task.y.squeeze())
+            MLPRegressor(hidden_layer_sizes=task.sizes[1:-1], activation="logistic", **options).fit(
+                task.x, task.y.squeeze()
+            )
 
     return run

@@ -34,9 +34,7 @@ def test_digits():
 def test_series_and_its_split():
     x, y = rp.datasets.series()
     raw = [degrees * math.sin(math.radians(degrees)) for degrees in range(0, 1801, 5)]
-    assert y.flatten().tolist() == pytest.approx(
-        [(value - min(raw)) / (max(raw) - min(raw)) for value in raw]
-    )
+    assert y.flatten().tolist() == pytest.approx([(value - min(raw)) / (max(raw) - min(raw)) for value in raw])
     split = rp.datasets.series_split()
     assert [len(part) for part, _ in split] == [217, 72, 72]
     assert torch.equal(torch.cat([part for part, _ in split]).sort(0).values, x)
@@ -60,11 +58,7 @@ def test_proben1(tmp_path):
 
 @pytest.mark.parametrize(
     ("text", "cause"),
-    [
-        (None, "cannot read"),
-        ("a,b\n1,2\n", "must set bool_in"),
-        (HEADER + "1 0.5 1\n", "promises 4 rows of 3"),
-    ],
+    [(None, "cannot read"), ("a,b\n1,2\n", "must set bool_in"), (HEADER + "1 0.5 1\n", "promises 4 rows of 3")],
 )
 def test_proben1_names_what_is_wrong(tmp_path, text, cause):
     if text:

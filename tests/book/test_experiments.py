@@ -75,15 +75,12 @@ def test_xor_follows_the_books_recipe():
 
 
 @pytest.mark.parametrize(
-    ("name", "reference"),
-    [("xor", "94.5% of 1,000"), ("digits", "69.8% of 1,000"), ("series", "0.78 to 0.97")],
+    ("name", "reference"), [("xor", "94.5% of 1,000"), ("digits", "69.8% of 1,000"), ("series", "0.78 to 0.97")]
 )
 def test_a_run_that_fails_says_so_beside_the_rate_over_seeds(name, reference):
     result = rp.book.run(name, epochs=1)
     assert not result.learned
-    assert (
-        "did NOT learn" in words(result) and reference in words(result) and "its own epochs" in words(result)
-    )
+    assert "did NOT learn" in words(result) and reference in words(result) and "its own epochs" in words(result)
     assert result.trials[0].comparison.gradient_gap < 1e-10
 
 
@@ -135,9 +132,7 @@ def test_nothing_is_written_or_reseeded_unless_asked(tmp_path, monkeypatch):
 
 
 def test_ctrl_c_keeps_what_was_trained_and_skips_the_rest(monkeypatch):
-    monkeypatch.setattr(
-        Snapshots, "__call__", lambda _, run: run.epochs == 2 and signal.raise_signal(signal.SIGINT)
-    )
+    monkeypatch.setattr(Snapshots, "__call__", lambda _, run: run.epochs == 2 and signal.raise_signal(signal.SIGINT))
     [result] = rp.book.run_all(["xor", "digits"], epochs=50)
     assert result.interrupted and result.trials[0].comparison.delta.epochs == 2
     assert "Interrupted: xor" in words(result) and "NOT learn" not in words(result)

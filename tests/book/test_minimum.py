@@ -12,9 +12,7 @@ SEARCHES = [halving_search, reversing_search, gradient_descent]
 
 @pytest.fixture(params=["hand", "autograd"])
 def descend(request):
-    slopes = (
-        {parabola: minimum.parabola_slope, sextic: minimum.sextic_slope} if request.param == "hand" else {}
-    )
+    slopes = {parabola: minimum.parabola_slope, sextic: minimum.sextic_slope} if request.param == "hand" else {}
     return lambda f, start, **options: gradient_descent(f, start, derivative=slopes.get(f), **options)
 
 
@@ -26,11 +24,7 @@ def bowl(point):
 def test_halving_search_visits_the_books_points():
     trace = halving_search(parabola, 1)
     assert trace.points[:5].tolist() == [1, 0.5, 0.75, 0.6875, 0.703125]
-    assert (trace.x, trace.y, trace.status) == (
-        pytest.approx(0.7, abs=1e-5),
-        pytest.approx(-15.45),
-        "converged",
-    )
+    assert (trace.x, trace.y, trace.status) == (pytest.approx(0.7, abs=1e-5), pytest.approx(-15.45), "converged")
 
 
 def test_reversing_search_turns_back_with_a_tenth_of_its_step():

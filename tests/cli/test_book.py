@@ -69,9 +69,7 @@ def test_bad_options_are_refused_before_anything_runs(book, tmp_path, line, caus
 
 
 def test_ctrl_c_prints_what_there_is_and_exits_with_130(book, monkeypatch):
-    monkeypatch.setattr(
-        Snapshots, "__call__", lambda _, run: run.epochs == 2 and signal.raise_signal(signal.SIGINT)
-    )
+    monkeypatch.setattr(Snapshots, "__call__", lambda _, run: run.epochs == 2 and signal.raise_signal(signal.SIGINT))
     done = book("xor digits --epochs 50")
     assert done.exit_code == 130
     assert re.search("^xor +autograd", done.stdout, re.MULTILINE) and "digits" not in done.stdout

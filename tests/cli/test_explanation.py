@@ -20,9 +20,7 @@ def test_the_default_is_mazurs_step():
 
 
 def test_a_net_and_a_row_of_ones_own():
-    output = explain(
-        "--layers 2-3-1 --input 0.5,-1 --target 2 --seed 4 --activation tanh --lr 0.1 --markdown"
-    )
+    output = explain("--layers 2-3-1 --input 0.5,-1 --target 2 --seed 4 --activation tanh --lr 0.1 --markdown")
     assert output == rp.explain(start([2, 3, 1], 4, activation="tanh"), [0.5, -1], [2], lr=0.1).markdown()
 
 

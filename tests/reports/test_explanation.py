@@ -89,10 +89,7 @@ def test_terminal_markdown_and_notebook():
     step = rp.explain(*rp.book.mazur(), lr=0.5)
     assert max(map(len, str(step).splitlines())) <= 80
     assert re.search(r"a_1\^\(3\) += f\(1.10591\) +0.75136507 +0.75136507", str(step))
-    assert (
-        r"| $\delta_1^{(3)}$ | (0.751365 − 0.01) · 0.751365 · (1 − 0.751365) | 0.138498562 |"
-        in step.markdown()
-    )
+    assert r"| $\delta_1^{(3)}$ | (0.751365 − 0.01) · 0.751365 · (1 − 0.751365) | 0.138498562 |" in step.markdown()
     assert step._repr_markdown_() == step.markdown()
 
 

@@ -19,10 +19,7 @@ def cells(columns):
 def test_numbers_signs_and_plain_labels_are_unchanged():
     labels = ["-", "+", "-3.5", "+1", "-1e-05", "007", "A-", 'a, "b"', "two\nlines"]
     assert cells({"y": labels}) == ["y", *labels]
-    assert (
-        written({"a": [-0.1, np.nan], "b": np.float32([0.1, 2]), "c": [-1, 2]})
-        == "a,b,c\n-0.1,0.1,-1\n,2.0,2\n"
-    )
+    assert written({"a": [-0.1, np.nan], "b": np.float32([0.1, 2]), "c": [-1, 2]}) == "a,b,c\n-0.1,0.1,-1\n,2.0,2\n"
 
 
 def test_formulas_stay_text():

@@ -182,13 +182,7 @@ def test_pipe_by_name():
 
 def test_workbook_cells_read_as_shown(read):
     header = [None, "y", "x", "on", "day"]
-    rows = [
-        ["Title"],
-        [],
-        header,
-        [None, "007", 1.234, True, datetime.date(2024, 2, 1)],
-        [None, 7, "2,5", False],
-    ]
+    rows = [["Title"], [], header, [None, "007", 1.234, True, datetime.date(2024, 2, 1)], [None, 7, "2,5", False]]
     table = {"y": ["007", "7"], "x": ["1.234", "2.5"], "on": ["TRUE", "FALSE"], "day": ["2024-02-01", ""]}
     assert read(workbook(data=rows)) == table
 

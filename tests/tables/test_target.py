@@ -16,14 +16,7 @@ def test_labels_merge_into_their_commonest_spelling():
 
 
 @pytest.mark.parametrize(
-    "labels",
-    [
-        ["007", "1.0", "TRUE", "None"],
-        ["0", "1"],
-        ["1", "2", "3+"],
-        ["+", "-"],
-        [f"{k:03}" for k in range(15)],
-    ],
+    "labels", [["007", "1.0", "TRUE", "None"], ["0", "1"], ["1", "2", "3+"], ["+", "-"], [f"{k:03}" for k in range(15)]]
 )
 def test_classes_keep_their_spelling(labels):
     target = split(labels * 3)

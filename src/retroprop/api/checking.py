@@ -71,8 +71,6 @@ def _mean_row_loss(loss: Loss) -> Callable[[Tensor, Tensor], Tensor]:
     def objective(output: Tensor, y: Tensor) -> Tensor:
         if y is None or y.shape not in (output.shape, output.shape[:-1] * (output.shape[-1] == 1)):
             raise ValueError(f"y must have the shape of the module's output, {tuple(output.shape)}")
-        return loss.value(output, y.reshape(output.shape).to(output)).sum() / (
-            len(output) if output.ndim > 1 else 1
-        )
+        return loss.value(output, y.reshape(output.shape).to(output)).sum() / (len(output) if output.ndim > 1 else 1)
 
     return objective

@@ -15,12 +15,7 @@ from retroprop.training.recipe import check_method, find_loss
 
 
 def checked_problem(
-    net: nn.Module,
-    x: Any,
-    y: Any,
-    loss: str | Loss | None,
-    row_weights: Any = None,
-    dtype: torch.dtype | None = None,
+    net: nn.Module, x: Any, y: Any, loss: str | Loss | None, row_weights: Any = None, dtype: torch.dtype | None = None
 ) -> tuple[Network, Loss, Examples, Tensor | None]:
     network = inspect(net)
     found, like = (
@@ -34,13 +29,7 @@ def checked_problem(
 
 @torch.inference_mode(False)
 def gradients(
-    net: nn.Module,
-    x: Any,
-    y: Any,
-    *,
-    method: str = "delta",
-    loss: str | Loss | None = None,
-    row_weights: Any = None,
+    net: nn.Module, x: Any, y: Any, *, method: str = "delta", loss: str | Loss | None = None, row_weights: Any = None
 ) -> dict[str, Tensor]:
     """The gradient of the rows' mean loss, for each parameter that is not frozen, by name.
 

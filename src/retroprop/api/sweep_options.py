@@ -33,14 +33,10 @@ def architectures(nets: Any, activation: Any, output: Any, bias: Any) -> list[Ar
     found = []
     for net in listed:
         if not isinstance(net, nn.Module):
-            found += [
-                Architecture.of(net, f, output, bias) for f in _values(activation or "sigmoid", "activation")
-            ]
+            found += [Architecture.of(net, f, output, bias) for f in _values(activation or "sigmoid", "activation")]
             continue
         if activation or output:
-            raise ValueError(
-                "a module brings its own activations; give layer sizes to sweep over activations"
-            )
+            raise ValueError("a module brings its own activations; give layer sizes to sweep over activations")
         (network := inspect(net)).require_plain("a sweep")
         if not any(network.trainable):
             raise ValueError("every parameter of this net is frozen, so there is nothing to train")
@@ -66,9 +62,7 @@ def make_grid(
         check_init(init, scale)
     count = len(shapes) * len(scales) * math.prod(map(len, axes.values()))
     if count > MOST_SETTINGS:
-        raise ValueError(
-            f"these axes make {count:,} settings, and the limit is {MOST_SETTINGS:,}; seeds have none"
-        )
+        raise ValueError(f"these axes make {count:,} settings, and the limit is {MOST_SETTINGS:,}; seeds have none")
     settings: list[Setting] = []
     replicates = None
     for architecture in shapes:
@@ -83,7 +77,7 @@ def make_grid(
                 jobs[kind] = make_job(architecture, recipe, data, population=True)
             settings.append(Setting(jobs[kind], recipe, _labels(architecture, recipe, scale)))
     assert replicates
-    _check_memory(settings, replicates.count)
+    _check_memory(settings, replicates.size)
     return Grid(settings, replicates._replace(seeds=_seed_array(replicates.seeds)), init, data)
 
 
@@ -141,16 +135,12 @@ def _replicates(
     lengths["seeds"] = len(seeds)
     count = max(lengths.values())
     if not all(length in (1, count) and length for length in lengths.values()):
-        raise ValueError(
-            f"a replicate takes one entry from each of these, so they need one length above 0: {lengths}"
-        )
+        raise ValueError(f"a replicate takes one entry from each of these, so they need one length above 0: {lengths}")
     held_out = parts["validation_masks"]
     if held_out is not None:
         weights = torch.ones(1, rows) if row_weights is None else row_weights
         if not ((weights * held_out).any(1) & (weights * ~held_out).any(1)).all():
-            raise ValueError(
-                "each validation mask must leave some weight on both sides, to train and to validate"
-            )
+            raise ValueError("each validation mask must leave some weight on both sides, to train and to validate")
     return Replicates(count, seeds, *parts.values())
 
 
@@ -179,10 +169,7 @@ def _masks(masks: Any, data: Data) -> Tensor | None:
         return None
     if data.validation:
         raise ValueError("give validation= or validation_masks=, not both")
-    masks, rows = (
-        torch.atleast_2d(as_tensor(masks, torch.float32, _CPU, "validation_masks")),
-        len(data.training.x),
-    )
+    masks, rows = (torch.atleast_2d(as_tensor(masks, torch.float32, _CPU, "validation_masks")), len(data.training.x))
     if masks.shape[1:] != (rows,) or not ((masks == 0) | (masks == 1)).all():
         raise ValueError(
             f"validation_masks must be True or False, in shape (replicates, {rows}), not {tuple(masks.shape)}"

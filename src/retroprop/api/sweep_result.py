@@ -36,14 +36,12 @@ class SweepResult:
         for name in grid.settings[0].labels:
             values = [setting.labels[name] for setting in grid.settings]
             in_order = (
-                pd.Categorical(values, list(dict.fromkeys(values)))
-                if isinstance(values[0], str)
-                else np.array(values)
+                pd.Categorical(values, list(dict.fromkeys(values))) if isinstance(values[0], str) else np.array(values)
             )
-            columns[name] = in_order.repeat(replicates.count)
+            columns[name] = in_order.repeat(replicates.size)
         columns["seed"] = np.resize(replicates.seeds, len(grid))
         if any(part is not None and len(part) > 1 for part in replicates[2:]):
-            columns["replicate"] = np.resize(np.arange(replicates.count), len(grid))
+            columns["replicate"] = np.resize(np.arange(replicates.size), len(grid))
         measured = self._harvest.columns
         columns |= {name: measured[name] for name in _MEASURED if name in measured}
         columns["status"] = pd.Categorical.from_codes(measured["status"], STATUSES)
@@ -53,9 +51,7 @@ class SweepResult:
     def axes(self) -> list[str]:
         """The table's columns of settings that vary."""
         settings = self._grid.settings
-        return [
-            name for name in settings[0].labels if len({setting.labels[name] for setting in settings}) > 1
-        ]
+        return [name for name in settings[0].labels if len({setting.labels[name] for setting in settings}) > 1]
 
     @property
     def engine(self) -> str:
@@ -69,7 +65,7 @@ class SweepResult:
         """That row of the table as an ordinary module, with the weights that its run left."""
         if not -len(self) <= member < len(self):
             raise IndexError(f"this sweep has members 0 to {len(self) - 1}, not {member}")
-        number, replicate = divmod(int(member) % len(self), self._grid.replicates.count)
+        number, replicate = divmod(int(member) % len(self), self._grid.replicates.size)
         job, seeds = self._grid.settings[number].job, self._grid.replicates.seeds
         weights = torch.from_numpy(self._harvest.weights[number][replicate]).to(job.device)
         return build(job.architecture, weights, int(seeds[replicate % len(seeds)]))
@@ -100,9 +96,7 @@ class SweepResult:
         elif succeeded is None and "accuracy" in table:
             succeeded = table["accuracy"] == 1
         elif succeeded is None:
-            raise ValueError(
-                "say what success is, such as result.success(result.table.r2 > 0.99), or set target_loss"
-            )
+            raise ValueError("say what success is, such as result.success(result.table.r2 > 0.99), or set target_loss")
         keys = [by] if isinstance(by, str) else list(self.axes if by is None else by)
         groups = pd.Series(succeeded, table.index, bool).groupby(
             [table[key] for key in keys] or np.zeros(len(table)), observed=True
@@ -110,9 +104,7 @@ class SweepResult:
         rates = groups.agg(members="size", successes="sum", rate="mean")
         z, n, p = norm.ppf((1 + confidence) / 2), rates["members"], rates["rate"]
         centre, reach = p + z * z / (2 * n), z * np.sqrt(p * (1 - p) / n + (z / (2 * n)) ** 2)
-        rates["low"], rates["high"] = (
-            ((centre + sign * reach) / (1 + z * z / n)).clip(0, 1) for sign in (-1, 1)
-        )
+        rates["low"], rates["high"] = (((centre + sign * reach) / (1 + z * z / n)).clip(0, 1) for sign in (-1, 1))
         return rates.reset_index(drop=not keys)
 
     def curves(self, quantiles: Sequence[float] = (0.1, 0.5, 0.9)) -> pd.DataFrame:
@@ -141,8 +133,7 @@ class SweepResult:
             raise ValueError(f"the table has no column {unknown.pop()!r}; it has {', '.join(self.table)}")
         if value == "success":
             return heat_map(
-                self.success(by=[down, across]).pivot(index=down, columns=across, values="rate"),
-                "success rate",
+                self.success(by=[down, across]).pivot(index=down, columns=across, values="rate"), "success rate"
             )
         cells = self.table.groupby([down, across], observed=True)[value].median().unstack()
         return heat_map(cells, f"median {value}")

@@ -44,20 +44,12 @@ def module_forward(network: Network, loss: Loss, x: Tensor) -> tuple[Tensor, Ten
     if output != loss.paired_with:  # the net's own outputs are the logits
         return a, a
     if not sums or not torch.allclose(output.value(sums[-1]), a, equal_nan=True):
-        raise ValueError(
-            f"{loss.name} needs the net's answer to be the {output.name} of its last layer's sums"
-        )
+        raise ValueError(f"{loss.name} needs the net's answer to be the {output.name} of its last layer's sums")
     return sums[-1], a
 
 
 def backpropagate(
-    parameters: Sequence[Tensor],
-    loss: Loss,
-    s: Tensor,
-    a: Tensor,
-    y: Tensor,
-    share: Tensor,
-    some_unused: bool,
+    parameters: Sequence[Tensor], loss: Loss, s: Tensor, a: Tensor, y: Tensor, share: Tensor, some_unused: bool
 ) -> tuple[Tensor, Sequence[Tensor]]:
     """The loss terms, and the gradients of their sum, in which each row counts by its `share`."""
     if loss is SQUARED and a.shape == y.shape:  # torch's own ½(a − y)² is one node of the graph, not three

@@ -42,9 +42,7 @@ def slopes(layers: list[Dense], outputs: list[Tensor], deltas: list[Tensor]) -> 
     return gradients
 
 
-def backpropagate(
-    layers: list[Dense], loss: Loss, x: Tensor, y: Tensor, share: Tensor
-) -> tuple[Tensor, list[Tensor]]:
+def backpropagate(layers: list[Dense], loss: Loss, x: Tensor, y: Tensor, share: Tensor) -> tuple[Tensor, list[Tensor]]:
     """The loss terms, and the gradients of their sum, in which each row counts by its `share`."""
     sums, outputs = forward(layers, x)
     delta = share * loss.output_delta(layers[-1].activation, sums[-1], outputs[-1], y)

@@ -25,9 +25,7 @@ def delta_jacobian(architecture: Architecture, flat: Tensor, x: Tensor) -> Tenso
     return _row_slopes(layers, outputs, delta.backward(layers, sums, outputs, last_delta)).transpose(0, 1)
 
 
-def autograd_row_gradients(
-    architecture: Architecture, loss: Loss, flat: Tensor, x: Tensor, y: Tensor
-) -> Tensor:
+def autograd_row_gradients(architecture: Architecture, loss: Loss, flat: Tensor, x: Tensor, y: Tensor) -> Tensor:
     with torch.enable_grad():
         copies, s, a = _one_net_a_row(architecture, flat, x)
         return torch.autograd.grad(loss.terms(s, a, y).sum(), copies)[0]

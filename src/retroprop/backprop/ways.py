@@ -40,9 +40,7 @@ def gradient(
             leaves: list = list(network.parameters.values())
             s, a = autograd.module_forward(network, loss, x)
         else:
-            leaves = [
-                parameter.detach().clone().requires_grad_() for parameter in network.parameters.values()
-            ]
+            leaves = [parameter.detach().clone().requires_grad_() for parameter in network.parameters.values()]
             s, a = autograd.forward(network.architecture.with_parameters(leaves), x)
         gradients = autograd.backpropagate(
             list(compress(leaves, network.trainable)), loss, s, a, y, share, some_unused=True

@@ -108,6 +108,4 @@ def proben1(path: str | Path) -> Split:
         raise ValueError(f"cannot read {str(path)!r}: {error.strerror}") from None
     except ValueError as error:
         raise ValueError(f"{str(path)!r} is not a PROBEN1 file: {error}") from None
-    return Split(
-        *((part[:, :inputs].clone(), part[:, inputs:].clone()) for part in _table(rows).split(counts))
-    )
+    return Split(*((part[:, :inputs].clone(), part[:, inputs:].clone()) for part in _table(rows).split(counts)))

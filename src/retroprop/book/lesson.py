@@ -46,9 +46,7 @@ class Lesson:
         return {"dtype": torch.float64, "device": self.device}
 
     def mlp(self) -> MLP:
-        self.say(
-            f"Layers {sizes_text(self.layers)}, seed {self.seed}, rate {self.lr:g}, {self.epochs:,} epochs."
-        )
+        self.say(f"Layers {sizes_text(self.layers)}, seed {self.seed}, rate {self.lr:g}, {self.epochs:,} epochs.")
         return MLP(self.layers, init="book", seed=self.seed, **self.placement)
 
     def compare(
@@ -79,13 +77,7 @@ class Lesson:
         """The book's: one update a row, in the table's order."""
         folder = self.result.log_dir
         log_dir = folder and folder / re.sub(r"\W+", "-", part)
-        return {
-            "lr": self.lr,
-            "epochs": self.epochs,
-            "shuffle": False,
-            "log_dir": log_dir,
-            "progress": self.progress,
-        }
+        return {"lr": self.lr, "epochs": self.epochs, "shuffle": False, "log_dir": log_dir, "progress": self.progress}
 
     def _heed(self, *runs: Run) -> None:
         if any(run.status == "interrupted" for run in runs):

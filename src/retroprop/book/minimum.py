@@ -182,8 +182,7 @@ class _StaysInTorch(TorchFunctionMode):
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func.__name__ in ("__float__", "item", "tolist", "__array__", "numpy") and args[0].requires_grad:
             raise ValueError(
-                "autograd cannot follow x through math or numpy: write f with torch's functions, "
-                "or pass derivative="
+                "autograd cannot follow x through math or numpy: write f with torch's functions, or pass derivative="
             )
         return func(*args, **(kwargs or {}))
 
@@ -191,9 +190,7 @@ class _StaysInTorch(TorchFunctionMode):
 def _hand_slope(derivative: Function, x: Tensor) -> Tensor:
     g = _numbers(derivative(x), "the derivative")
     if g.numel() != x.numel():
-        raise ValueError(
-            f"the derivative must give one slope for each of {x.numel()} variables, not {g.numel()}"
-        )
+        raise ValueError(f"the derivative must give one slope for each of {x.numel()} variables, not {g.numel()}")
     return g.reshape(x.shape)
 
 

@@ -125,15 +125,7 @@ def _rows(trial: Trial) -> Iterator[tuple[str, ...]]:
     both = trial.comparison
     gradient_gap, weight_gap = (f"{gap:.1e}" if gap else "0" for gap in (both.gradient_gap, both.weight_gap))
     for run, error, mark in zip((both.delta, both.autograd), trial.errors, trial.marks, strict=True):
-        yield (
-            trial.label,
-            run.recipe.method,
-            f"{error:.3g}",
-            mark.text,
-            _speed(run),
-            gradient_gap,
-            weight_gap,
-        )
+        yield (trial.label, run.recipe.method, f"{error:.3g}", mark.text, _speed(run), gradient_gap, weight_gap)
 
 
 def _speed(run: Run) -> str:

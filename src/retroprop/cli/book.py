@@ -14,9 +14,7 @@ _INTERRUPTED = 130
 
 
 def book(
-    names: Annotated[
-        list[str] | None, Argument(metavar="[NAME]...", help="Experiments to run; see --list.")
-    ] = None,
+    names: Annotated[list[str] | None, Argument(metavar="[NAME]...", help="Experiments to run; see --list.")] = None,
     listing: Annotated[bool, Option("--list", help="List the experiments, and run none.")] = False,
     seed: Annotated[int, Option(help="The seed of the starting weights.")] = 0,
     layers: Annotated[str | None, Option(help="Layer sizes, like 2-2-1, in place of the book's.")] = None,

@@ -34,9 +34,7 @@ def check(
 
     if layers and hidden:
         raise ValueError("give --layers or --hidden, not both")
-    problem = load_problem(
-        data, target, task, categorical, ignore, sheet=sheet, decimal=decimal, encoding=encoding
-    )
+    problem = load_problem(data, target, task, categorical, ignore, sheet=sheet, decimal=decimal, encoding=encoding)
     [sizes] = problem.sizes([layers] if layers else [], [hidden] if hidden else [])
     hidden_f, output_f, its_loss = map(
         options.parse_formula, (activation, output or problem.output, loss or problem.loss)

@@ -79,9 +79,7 @@ def _example(name: str | None, options: dict[str, Any]) -> tuple[Any, Any, Any]:
 
     open_to_choice = {"mazur": (), "perceptron": ("seed",)}.get(name or "", options)
     if fixed := [option for option in options if option not in open_to_choice]:
-        raise ValueError(
-            f"the {name} example takes no --{fixed[0]}; for a net of your own, give --layers alone"
-        )
+        raise ValueError(f"the {name} example takes no --{fixed[0]}; for a net of your own, give --layers alone")
     if name == "mazur":
         return mazur()
     options = {"seed": 0, "init": "book", "dtype": torch.float64, **options}

@@ -12,14 +12,10 @@ _MOST_CLASSES_SHOWN = 8
 
 
 def fit(
-    data: Annotated[
-        str, Argument(metavar="DATA", help="A CSV, TSV, xlsx or Parquet file, or - for standard input.")
-    ],
+    data: Annotated[str, Argument(metavar="DATA", help="A CSV, TSV, xlsx or Parquet file, or - for standard input.")],
     target: Annotated[str, Option(help="The column to predict.")],
     out: Annotated[Path, Option(help="The file for the model.")] = Path("model.safetensors"),
-    holdout: Annotated[
-        float, Option(help="The share of rows to score on, up to 10,000.", min=0, max=0.9)
-    ] = 0.2,
+    holdout: Annotated[float, Option(help="The share of rows to score on, up to 10,000.", min=0, max=0.9)] = 0.2,
     hidden: Annotated[str | None, Option(help="Hidden sizes, like 64-64, in place of the recipe's.")] = None,
     epochs: Annotated[int | None, Option(help="In place of the recipe's.")] = None,
     seed: Annotated[int, Option(help="The seed of the weights and the splits.", min=0, max=2**32 - 1)] = 0,
@@ -96,14 +92,10 @@ def _show_reading(columns: Any, split: Any) -> None:
     show(Sheet(("column", "read as", "values"), described[:_MOST_COLUMNS_SHOWN]))
     if len(described) > _MOST_COLUMNS_SHOWN:
         ignored = [name for name, kind, _ in described[_MOST_COLUMNS_SHOWN:] if kind == "ignored"]
-        print(
-            f"… and {len(described) - _MOST_COLUMNS_SHOWN:,} more columns; ignored: {', '.join(ignored) or 'none'}"
-        )
+        print(f"… and {len(described) - _MOST_COLUMNS_SHOWN:,} more columns; ignored: {', '.join(ignored) or 'none'}")
     other = "numbers" if split.task == "classes" else "classes"
     dropped = f" {split.dropped_rows:,} rows without a target are left out." * bool(split.dropped_rows)
-    show(
-        f"\nPredicting {split.name!r} as {split.task}: {split.reason} (--task {other} overrides this).{dropped}"
-    )
+    show(f"\nPredicting {split.name!r} as {split.task}: {split.reason} (--task {other} overrides this).{dropped}")
 
 
 def _show_scores(held: Any, split: Any, folder: Path | None) -> None:
@@ -123,7 +115,5 @@ def _show_scores(held: Any, split: Any, folder: Path | None) -> None:
         from retroprop.reports.figures.fits import confusion_matrix, residuals
 
         name = "residuals" if counts is None else "confusion"
-        figure = (
-            residuals(held.truth, held.predicted, split.name) if counts is None else confusion_matrix(counts)
-        )
+        figure = residuals(held.truth, held.predicted, split.name) if counts is None else confusion_matrix(counts)
         print(f"\nThe {name} plot is {figures.save({name: figure}, folder) / name}.png")

@@ -16,9 +16,7 @@ _TABLE = "Reading the table"
 Sheet = Annotated[str | None, Option(help="The workbook's sheet.", rich_help_panel=_TABLE)]
 Decimal = Annotated[str | None, Option(help="The decimal mark: . or ,", rich_help_panel=_TABLE)]
 Encoding = Annotated[str | None, Option(help="The text's encoding, like cp1250.", rich_help_panel=_TABLE)]
-Categorical = Annotated[
-    list[str] | None, Option(help="Read this column as categories.", rich_help_panel=_TABLE)
-]
+Categorical = Annotated[list[str] | None, Option(help="Read this column as categories.", rich_help_panel=_TABLE)]
 Ignore = Annotated[list[str] | None, Option(help="Leave this column out.", rich_help_panel=_TABLE)]
 Task = Annotated[
     Literal["classes", "numbers"] | None,
@@ -66,6 +64,4 @@ def check_output(path: Path, *inputs: str | Path) -> None:
     if not os.access(path.absolute().parent, os.W_OK):
         raise ValueError(f"cannot write {path}: its folder is read-only")
     if path.exists() and any(Path(source).exists() and path.samefile(source) for source in inputs):
-        raise ValueError(
-            f"{path} is an input of this command, and would be overwritten; choose another --out"
-        )
+        raise ValueError(f"{path} is an input of this command, and would be overwritten; choose another --out")

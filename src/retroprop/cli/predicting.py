@@ -47,10 +47,6 @@ def _answers(estimator: Any, inputs: Any, probabilities: bool) -> dict[str, Any]
     suffixes = [""] if len(targets) == 1 else [f"_{k}" for k in range(1, len(targets) + 1)]
     answers = {f"prediction{suffix}": values for suffix, values in zip(suffixes, targets, strict=True)}
     if probabilities:
-        for suffix, labels, shares in zip(
-            suffixes, coding.classes, coding.probabilities(outputs), strict=True
-        ):
-            answers |= {
-                f"probability{suffix}_{label}": p.round(6) for label, p in zip(labels, shares.T, strict=True)
-            }
+        for suffix, labels, shares in zip(suffixes, coding.classes, coding.probabilities(outputs), strict=True):
+            answers |= {f"probability{suffix}_{label}": p.round(6) for label, p in zip(labels, shares.T, strict=True)}
     return answers

@@ -22,18 +22,11 @@ class Problem(NamedTuple):
 
 
 def load_problem(
-    source: str,
-    target: str | None,
-    task: Any,
-    categorical: list[str] | None,
-    ignore: list[str] | None,
-    **reading: Any,
+    source: str, target: str | None, task: Any, categorical: list[str] | None, ignore: list[str] | None, **reading: Any
 ) -> Problem:
     if target is None:
         if source not in _BOOK_TABLES:
-            raise ValueError(
-                f"give --target for the table {source!r}, or use one of {', '.join(_BOOK_TABLES)}"
-            )
+            raise ValueError(f"give --target for the table {source!r}, or use one of {', '.join(_BOOK_TABLES)}")
         from retroprop.book import datasets
 
         x, y = getattr(datasets, source)()
@@ -45,8 +38,6 @@ def load_problem(
 
     split = split_target(read_table(source, expected=[target], **reading), target, task)
     _, parsed = Preparation.fit_transform(split.inputs, None, categorical or (), ignore or ())
-    coding = (
-        ClassCoding.fit(split.values) if split.task == "classes" else NumberCoding.fit(split.values, None)
-    )
+    coding = ClassCoding.fit(split.values) if split.task == "classes" else NumberCoding.fit(split.values, None)
     y, output, loss, _ = coding.encode(split.values)
     return Problem(parsed.inputs("float64", ramps=False), y, [16], output, loss)

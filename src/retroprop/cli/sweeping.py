@@ -21,12 +21,8 @@ def sweep(
     data: options.Source = "xor",
     target: options.Target = None,
     seeds: Annotated[int, Option(help="How many seeds each setting gets, from 0.", min=1)] = 100,
-    layers: Annotated[
-        list[str] | None, Option(help="Sizes like 2-2-1; repeat it.", rich_help_panel="Axes")
-    ] = None,
-    hidden: Annotated[
-        list[str] | None, Option(help="Hidden sizes; repeat it.", rich_help_panel="Axes")
-    ] = None,
+    layers: Annotated[list[str] | None, Option(help="Sizes like 2-2-1; repeat it.", rich_help_panel="Axes")] = None,
+    hidden: Annotated[list[str] | None, Option(help="Hidden sizes; repeat it.", rich_help_panel="Axes")] = None,
     lr: Annotated[str | None, _axis("The learning rate.")] = None,
     momentum: Annotated[str | None, _axis("Momentum.")] = None,
     weight_decay: Annotated[str | None, _axis("Weight decay.")] = None,
@@ -73,9 +69,7 @@ def sweep(
 
     from retroprop.api import sweeping
 
-    problem = load_problem(
-        data, target, task, categorical, ignore, sheet=sheet, decimal=decimal, encoding=encoding
-    )
+    problem = load_problem(data, target, task, categorical, ignore, sheet=sheet, decimal=decimal, encoding=encoding)
     rows = len(problem.x)
     held = round(rows * (holdout if holdout is not None else 0.2 if target and rows >= 20 else 0))
     result = sweeping.sweep(
@@ -115,14 +109,10 @@ def _show(result: Any, rated: bool) -> None:
     table, axes = result.table, result.axes or ["layers"]
     measures = [name for name in table if name.endswith(("loss", "accuracy", "r2"))]
     summary = table.groupby(axes, observed=True)[measures].median().map("{:.4g}".format)
-    ranks = table.groupby(axes, observed=True)[
-        "validation_loss" if "validation_loss" in table else "loss"
-    ].median()
+    ranks = table.groupby(axes, observed=True)["validation_loss" if "validation_loss" in table else "loss"].median()
     if rated:
         rates = result.success(by=axes).set_index(axes)
-        summary["success (95% interval)"] = [
-            f"{r.rate:.1%} ({r.low:.1%} to {r.high:.1%})" for r in rates.itertuples()
-        ]
+        summary["success (95% interval)"] = [f"{r.rate:.1%} ({r.low:.1%} to {r.high:.1%})" for r in rates.itertuples()]
     shown = summary.loc[ranks.sort_values().index[:_MOST_ROWS_SHOWN]].reset_index()
     header = [name.replace("_", " ") for name in shown]
     show(

@@ -47,6 +47,4 @@ def step_activation(step: Step) -> Activation:
 
 @cache
 def perceptron_loss(step: Step) -> Loss:
-    return Loss(
-        step.criterion, step.delta, "perceptron", paired_with=step_activation(step), reported=step.mistakes
-    )
+    return Loss(step.criterion, step.delta, "perceptron", paired_with=step_activation(step), reported=step.mistakes)

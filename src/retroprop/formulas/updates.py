@@ -134,9 +134,7 @@ UPDATE_RULES.add(adam())
 UPDATE_RULES.add(adam(decoupled=True))
 
 
-def _rprop(
-    w: Tensor, g: Tensor, settings: Settings, previous: Tensor, size: Tensor
-) -> tuple[Tensor, Tensor, Tensor]:
+def _rprop(w: Tensor, g: Tensor, settings: Settings, previous: Tensor, size: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Riedmiller and Braun (1993), without backtracking. The rate is the first step's size."""
     size = torch.where(settings.t == 1, settings.lr, size)
     agreement = g * previous

@@ -40,7 +40,7 @@ def source_digest() -> str:
     return hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
 
 
-def kernel_for(plan: Plan) -> Callable:
+def kernel_for(plan: Plan) -> Any:
     with _compiling:
         return _cuda_kernel(plan) if plan.cuda else _cpu_kernel(plan)
 
@@ -54,9 +54,7 @@ def _cpu_kernel(plan: Plan) -> Callable:
     @numba.extending.intrinsic
     def body(typing_context: Any, arguments: Any) -> tuple:
         def write(context: Any, builder: Any, signature: Any, values: list) -> Any:
-            machine = CpuMachine(
-                plan, builder, context.make_array(arguments)(context, builder, values[0]).data
-            )
+            machine = CpuMachine(plan, builder, context.make_array(arguments)(context, builder, values[0]).data)
             with machine.denormals_flushed():
                 write_kernel(machine, plan)
             return context.get_dummy_value()
@@ -64,21 +62,22 @@ def _cpu_kernel(plan: Plan) -> Callable:
         return numba.void(arguments), write
 
     function, on_disk = _define(plan, _CPU_SOURCE, {"body": body})
-    return numba.njit("void(int64[::1])", nogil=True, cache=on_disk, no_cfunc_wrapper=True)(function)
+    return numba.njit("void(int64[::1])", nogil=True, cache=on_disk)(function)
 
 
 def cuda_function(plan: Plan) -> tuple[Callable, bool]:
     """The kernel as a Python function for numba-cuda, and whether it can be cached."""
-    from numba import cuda
+    from numba import config, cuda
 
     machine = CudaMachine(plan.real, plan.lanes)
     write_kernel(machine, plan)
     functions: Any = math
-    if hasattr(cuda, "simulator"):  # it runs Python's math, which raises where a GPU returns NaN or infinity
+    # The simulator runs Python's math, which raises where a GPU returns NaN or infinity.
+    if config.ENABLE_CUDASIM:  # type: ignore[attr-defined]
         functions = SimpleNamespace(**vars(math) | {n: f for n, f in vars(np).items() if n in vars(math)})
     kinds = {kind: getattr(np, kind) for kind in ("float32", "float64", "int32", "int64")}
     source = "\n".join([f"def kernel({', '.join(ARGUMENTS)}):", *machine.lines, ""])
-    return _define(plan, source, {"cuda": cuda, "math": functions, **kinds})
+    return _define(plan, source, {"cuda": cuda, "math": functions, "inf": math.inf, "nan": math.nan, **kinds})
 
 
 @cache

@@ -47,9 +47,7 @@ class CpuMachine(Machine):
     def constant(self, number: Any, kind: str, width: int) -> Value:
         with np.errstate(over="ignore"):
             number = np.dtype(kind).type(number).item()
-        return Value(
-            self, ir.Constant(_type(kind, width), number if width == 1 else [number] * width), kind, width
-        )
+        return Value(self, ir.Constant(_type(kind, width), number if width == 1 else [number] * width), kind, width)
 
     def instruction(self, name: str, operands: list[Value]) -> Any:
         builder, handles, is_float = self.builder, [v.handle for v in operands], operands[0].kind in FLOATS
@@ -68,9 +66,7 @@ class CpuMachine(Machine):
 
     def _call(self, name: str, result: ir.Type, arguments: list) -> Any:
         signature = ir.FunctionType(result, [argument.type for argument in arguments])
-        return self.builder.call(
-            cgutils.get_or_insert_function(self.builder.module, signature, name), arguments
-        )
+        return self.builder.call(cgutils.get_or_insert_function(self.builder.module, signature, name), arguments)
 
     def function(self, name: str, x: Value) -> Value:
         x = Value(self, x.handle, x.kind, x.width)  # forgets its factors: the functions rely on each rounding
@@ -102,9 +98,7 @@ class CpuMachine(Machine):
             empty = ir.Constant(ir.VectorType(_TYPES[a.kind], 1), None)
             pair = [builder.insert_element(empty, handle, _INT32(0)) for handle in pair]
         picked = builder.shuffle_vector(*pair, ir.Constant(ir.VectorType(_INT32, len(picks)), picks))
-        return Value(
-            self, picked if len(picks) > 1 else builder.extract_element(picked, _INT32(0)), a.kind, len(picks)
-        )
+        return Value(self, picked if len(picks) > 1 else builder.extract_element(picked, _INT32(0)), a.kind, len(picks))
 
     def any(self, mask: Value) -> Value:
         if mask.width == 1:

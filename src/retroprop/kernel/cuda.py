@@ -1,6 +1,5 @@
 """The GPU's machine: it writes Python source for numba-cuda, in which one thread trains one net."""
 
-import math
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any
@@ -19,7 +18,7 @@ _TEMPLATES = {
 
 
 class CudaMachine(Machine):
-    """The source needs `cuda`, `math`, `float32`, `float64`, `int32` and `int64` in its module."""
+    """The source needs `cuda`, `math`, `inf`, `nan` and the names of the kinds in its module."""
 
     def __init__(self, real: str, lanes: int = 1) -> None:
         self.real, self.lanes = real, lanes
@@ -49,12 +48,7 @@ class CudaMachine(Machine):
         if kind not in FLOATS:
             return Value(self, f"({bool(number) if kind == 'bool' else int(number)})", kind)
         # Without the cast, a literal would widen float32 to float64.
-        text = repr(float(number))
-        return Value(
-            self,
-            f"{kind}({text if math.isfinite(number) else text.replace('inf', 'math.inf').replace('nan', 'math.nan')})",
-            kind,
-        )
+        return Value(self, f"{kind}({float(number)!r})", kind)
 
     def instruction(self, name: str, operands: list[Value]) -> Any:
         handles = [value.handle for value in operands]

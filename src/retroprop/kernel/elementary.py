@@ -30,7 +30,7 @@ class Format(NamedTuple):
 
 FORMATS = {
     "float32": Format("int32", 23, 127, 3, 4, 5, (6, 9)),
-    "float64": Format("int64", 52, 1023, 6, 10, 9, (12, 21)),
+    "float64": Format("int64", 52, 1023, 6, 10, 9, (12, 18)),
 }
 
 
@@ -84,9 +84,7 @@ class _Exponential(NamedTuple):
         m = FORMATS[x.kind].exp_degree
         p = [math.comb(m, k) / math.perm(2 * m, k) * sign**k for k in range(m + 1)]
         mirrored = [c * (-1) ** k for k, c in enumerate(p)]
-        return cls(
-            bits, n * -low, _polynomial(r, p), _polynomial(r, mirrored), r * _polynomial(r * r, p[1::2])
-        )
+        return cls(bits, n * -low, _polynomial(r, p), _polynomial(r, mirrored), r * _polynomial(r * r, p[1::2]))
 
     @property
     def scale(self) -> Value:
@@ -128,8 +126,8 @@ def sigmoid(x: Value) -> Value:
 
 
 def tanh(x: Value) -> Value:
-    above, below = _expm1_quotient(x + x, 40)
-    return above / (above + 2 * below)
+    above, below = _expm1_quotient(2 * abs(x), 40)
+    return where(x < 0, -above, above) / (above + 2 * below)
 
 
 def log(x: Value) -> Value:
@@ -156,12 +154,8 @@ def _sine(x: Value, quarter_turns: int, name: str) -> Value:
     for part in _parts(_HALF_PI, x.kind, 3):
         r = machine.apply("fma", n, -part, r)
     square, quadrant = r * r, bits + quarter_turns
-    sine = r + r * square * _polynomial(
-        square, [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, terms)]
-    )
-    cosine = 1 + square * _polynomial(
-        square, [(-1) ** k / math.factorial(2 * k) for k in range(1, terms + 1)]
-    )
+    sine = r + r * square * _polynomial(square, [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, terms)])
+    cosine = 1 + square * _polynomial(square, [(-1) ** k / math.factorial(2 * k) for k in range(1, terms + 1)])
     unsigned = where((quadrant & 1) == 0, sine, cosine)
     result = Variable(where((quadrant & 2) == 0, unsigned, -unsigned))
     far = abs(x) > 1e5  # there, three parts of π no longer suffice
@@ -175,15 +169,16 @@ def _erfc_tail(degree: int) -> list[float]:
     """erfc(x)·exp(x²) for x from 0.5 to 6, as a polynomial in t."""
     from scipy.special import erfcx
 
-    fitted = np.polynomial.Chebyshev.interpolate(lambda t: erfcx(1 / (_TAIL[0] + _TAIL[1] * t) - 2), degree)
-    return fitted.convert(kind=np.polynomial.Polynomial).coef.tolist()
+    t = np.polynomial.chebyshev.chebpts1(2000)
+    wanted, fitted = erfcx(1 / (_TAIL[0] + _TAIL[1] * t) - 2), np.polynomial.Polynomial([0])
+    for _ in range(2):  # the second round fits what rounding left of the first
+        fitted += np.polynomial.Chebyshev.fit(t, wanted - fitted(t), degree, [-1, 1]).convert(kind=type(fitted))
+    return fitted.coef.astype(float).tolist()
 
 
 def erf(x: Value) -> Value:
     near_terms, tail_degree = FORMATS[x.kind].erf_degrees
-    series = [
-        2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(near_terms)
-    ]
+    series = [2 / math.sqrt(math.pi) * (-1) ** k / (math.factorial(k) * (2 * k + 1)) for k in range(near_terms)]
     size = smaller(abs(x), 6.0)
     t = 1 / (2 + size) * (1 / _TAIL[1]) - _TAIL[0] / _TAIL[1]
     far = 1 - exp(-size * size) * _polynomial(t, _erfc_tail(tail_degree))

@@ -71,7 +71,5 @@ class Matrix:
     def places(self) -> np.ndarray:
         """The place of each weight, in torch's order: [outputs, inputs]."""
         vector, lane = np.divmod(np.arange(self.along.size), self.along.width)
-        places = (
-            self.at(vector // self.panel, np.arange(self.across.size)[:, None], vector % self.panel) + lane
-        )
+        places = self.at(vector // self.panel, np.arange(self.across.size)[:, None], vector % self.panel) + lane
         return places.T if self.along_outputs else places

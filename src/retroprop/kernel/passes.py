@@ -109,12 +109,8 @@ class Pass:
     def _rows(self, name: str, k: int) -> Rows:
         plan, machine = self.plan, self.machine
         start, stride = plan.buffers[name, k]
-        lanes = (
-            1 if name == "y" or (name, k) == ("a", 0) else self.weights.lanes
-        )  # all nets see the same rows
+        lanes = 1 if name == "y" or (name, k) == ("a", 0) else self.weights.lanes  # all nets see the same rows
         if plan.cuda or (plan.online and stride * lanes <= _MOST_LOCAL_NUMBERS):
             return Rows(machine.local(plan.real, stride, lanes), stride, plan.lines[k])
         scratch = machine.array("scratch", plan.real).handle
-        return Rows(
-            Array(machine, scratch, plan.real, lanes, lanes, start * plan.lanes), stride, plan.lines[k]
-        )
+        return Rows(Array(machine, scratch, plan.real, lanes, lanes, start * plan.lanes), stride, plan.lines[k])

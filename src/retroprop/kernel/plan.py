@@ -107,9 +107,7 @@ class Plan:
         matrices, start = [], 0
         panel = min(8, max(1, self.accumulators // self.tile_rows))
         for k in range(len(self.layers)):
-            matrices.append(
-                Matrix.of(self.lines[k], self.lines[k + 1], k > self.lowest_trained, panel, start)
-            )
+            matrices.append(Matrix.of(self.lines[k], self.lines[k + 1], k > self.lowest_trained, panel, start))
             start += self.aligned(matrices[-1].size)
         return matrices
 
@@ -117,8 +115,7 @@ class Plan:
     def threshold_starts(self) -> list[int]:
         """Where each layer's thresholds start, and last, where a section ends."""
         sizes = [
-            self.aligned(line.padded) * layer.has_bias
-            for layer, line in zip(self.layers, self.lines[1:], strict=True)
+            self.aligned(line.padded) * layer.has_bias for layer, line in zip(self.layers, self.lines[1:], strict=True)
         ]
         return list(accumulate(sizes, initial=self.matrices[-1].start + self.aligned(self.matrices[-1].size)))
 
@@ -150,9 +147,7 @@ class Plan:
         starts = accumulate((self.aligned(stride * self.buffer_rows) for stride in strides), initial=0)
         buffers = dict(zip(sizes, zip(starts, strides, strict=False), strict=True))
         for k, delta in enumerate(self.formulas.deltas, 1):
-            if (
-                not delta.reads(0) and not self.unrolls
-            ):  # the slope needs only the outputs, which replace the sums
+            if not delta.reads(0) and not self.unrolls:  # the slope needs only the outputs, which replace the sums
                 buffers["s", k] = buffers["a", k]
         return buffers
 

@@ -4,6 +4,7 @@ A vector holds several neurons of one net, or one neuron of several nets; the co
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
 
@@ -50,9 +51,7 @@ class Products:
     def __init__(self, machine: Machine, plan: Plan, weights: Array) -> None:
         self.machine, self.plan, self.weights = machine, plan, weights
 
-    def multiply(
-        self, matrix: Matrix, source: Rows, target: Rows, rows: Span, along: bool, bias: Any
-    ) -> None:
+    def multiply(self, matrix: Matrix, source: Rows, target: Rows, rows: Span, along: bool, bias: Any) -> None:
         """target = source · matrix, plus the thresholds at `bias`. `along`: the target lies along the matrix."""
         (self._combine if along else self._dots)(matrix, source, target, rows, bias)
 
@@ -64,14 +63,10 @@ class Products:
                 tile = list(product(range(height), range(vectors)))
                 # One row alone leaves too few sums in flight to hide the adder's latency, so it splits them.
                 chains = self._chains(vectors, matrix.across.size)
-                sums = [
-                    {place: machine.zero(width * self.weights.lanes) for place in tile} for _ in range(chains)
-                ]
+                sums = [{place: machine.zero(width * self.weights.lanes) for place in tile} for _ in range(chains)]
                 if bias is not None:
                     for r, v in tile:
-                        sums[0][r, v].value = self.weights.load(
-                            bias + (panel * matrix.panel + v) * width, width
-                        )
+                        sums[0][r, v].value = self.weights.load(bias + (panel * matrix.panel + v) * width, width)
                 for first, count in self._groups(matrix, matrix.across.size, max(chains, 2)):
                     for step in range(count):
                         lines = [self._vector(matrix, panel, first + step, v) for v in range(vectors)]
@@ -80,9 +75,7 @@ class Products:
                             for v in range(vectors):
                                 sums[step % chains][r, v].value += number * lines[v]
                 for r, v in tile:
-                    target.store(
-                        row + r, panel * matrix.panel + v, total_of([chain[r, v].value for chain in sums])
-                    )
+                    target.store(row + r, panel * matrix.panel + v, total_of([chain[r, v].value for chain in sums]))
 
     def _dots(self, matrix: Matrix, source: Rows, target: Rows, rows: Span, bias: Any) -> None:
         """Each target number is the dot product of the source with one line of the matrix."""
@@ -108,46 +101,30 @@ class Products:
                                 sums[v % chains][r, k].value += values[r] * line
                 span = min(group, target.line.width)
                 for r, k in product(range(height), range(0, count, span)):
-                    parts = [
-                        total_of([chain[r, j].value for chain in sums])
-                        for j in range(k, min(k + span, count))
-                    ]
+                    parts = [total_of([chain[r, j].value for chain in sums]) for j in range(k, min(k + span, count))]
                     result = self._lane_sums(parts, span) if self.plan.widest > 1 else parts[0]
                     if bias is not None:
                         result = result + self.weights.load(bias + first + k, span)
                     target.array.store((row + r) * target.stride + first + k, result, span)
 
     def outer(
-        self,
-        matrix: Matrix,
-        across: Rows | None,
-        along: Rows,
-        rows: Span | None,
-        share: Share,
-        apply: Callable,
+        self, matrix: Matrix, across: Rows | None, along: Rows, rows: Span | None, share: Share, apply: Callable
     ) -> None:
         """Sums the rows' outer products, and calls apply(place, vector, filled) on each vector of the result.
 
         Without `rows` it only walks through the places.
         """
-        machine, width = self.machine, matrix.along.width
+        width = matrix.along.width
         group = 1 if self.plan.online else max(1, min(6, self.plan.accumulators // matrix.panel))
         for panel, vectors, is_last in self._panels(matrix):
             for first, height in self._groups(matrix, matrix.across.size, group, share):
-                tile = list(product(range(height), range(vectors)))
-
-                def products(row: Any) -> list[Value]:
-                    values = [along.vector(row, panel * matrix.panel + v) for v in range(vectors)]  # noqa: B023
-                    numbers = [
-                        1.0 if across is None else across.number(row, first + k) for k in range(height)
-                    ]  # noqa: B023
-                    return [numbers[k] * values[v] for k, v in tile]  # noqa: B023
-
-                for (k, v), total in zip(
-                    tile, self._sum_over_rows(products, len(tile), width, rows), strict=True
-                ):
+                lines, columns = [first + k for k in range(height)], [panel * matrix.panel + v for v in range(vectors)]
+                totals = self._sum_over_rows(
+                    partial(_outer, across, lines, along, columns), height * vectors, width, rows
+                )
+                for (line, v), total in zip(product(lines, range(vectors)), totals, strict=True):
                     filled = matrix.along.size % width if is_last and v == vectors - 1 else 0
-                    apply(matrix.at(panel, first + k, v), total, width, filled or width)
+                    apply(matrix.at(panel, line, v), total, width, filled or width)
 
     def _sum_over_rows(self, terms: Callable, sums: int, width: int, rows: Span | None) -> list[Any]:
         if rows is None:
@@ -168,9 +145,7 @@ class Products:
     def vectors(self, line: Line) -> Iterator[tuple[Any, int]]:
         """Each vector of a line, and how many of its numbers are not padding."""
         whole, rest = divmod(line.size, line.width)
-        for vector in self.machine.each(
-            whole, unroll=whole <= (16 if self.plan.unrolls else 4 // self.plan.lanes)
-        ):
+        for vector in self.machine.each(whole, unroll=whole <= (16 if self.plan.unrolls else 4 // self.plan.lanes)):
             yield vector, line.width
         if rest:
             yield whole, rest
@@ -185,9 +160,7 @@ class Products:
         """Combines the halves of a vector until it has this width."""
         while value.width > width:
             half = value.width // 2
-            value = combine(
-                *(self.machine.shuffle(value, value, list(range(k, k + half))) for k in (0, half))
-            )
+            value = combine(*(self.machine.shuffle(value, value, list(range(k, k + half))) for k in (0, half)))
         return value
 
     def _lane_sums(self, vectors: list[Value], count: int) -> Value:
@@ -223,9 +196,7 @@ class Products:
         if rest := matrix.along.vectors - whole * matrix.panel:
             yield whole, rest, True
 
-    def _groups(
-        self, matrix: Matrix, size: int, group: int, share: Share = ALONE
-    ) -> Iterator[tuple[Any, int]]:
+    def _groups(self, matrix: Matrix, size: int, group: int, share: Share = ALONE) -> Iterator[tuple[Any, int]]:
         """The first line and the number of lines of each group."""
         whole, rest = divmod(size, group)
         if share is ALONE:
@@ -254,6 +225,12 @@ class Products:
         if height == 6:
             for row in self.machine.loop(tall_end, rows.last, 2):
                 yield row, 2
+
+
+def _outer(across: Rows | None, lines: list, along: Rows, vectors: list, row: Any) -> list[Value]:
+    numbers = [1.0 if across is None else across.number(row, line) for line in lines]
+    values = [along.vector(row, vector) for vector in vectors]
+    return [number * value for number in numbers for value in values]
 
 
 def total_of(values: list[Value]) -> Value:

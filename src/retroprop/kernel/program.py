@@ -49,7 +49,8 @@ class _Block:
         machine, ledger, integer = self.machine, self.ledger, self.machine.integer
         batching = Batching(*map(integer, Batching._fields))
         if not self.plan.accumulates:  # what is known now costs no division later
-            batching = Batching(batching.rows, *[1 if self.plan.online else batching.batch_rows] * 2, 1)
+            size = 1 if self.plan.online else batching.batch_rows
+            batching = Batching(batching.rows, size, size, 1)
         pieces, epoch, first = integer("pieces"), machine.zero(1, INDEX), Variable(integer("first_piece"))
         feeder = self._feeder("x", "y", "row_weights" if self.plan.weighted else None, "rows")
 
@@ -105,11 +106,7 @@ class _Block:
         lone, in_lanes = (live, True) if self.lanes == 1 else (True, live)
         with self._when(closes_batch & lone):
             self.updates.value += in_lanes
-            others = (
-                ledger.momentum.value,
-                ledger.weight_decay.value,
-                ledger.updates.value + self.updates.value,
-            )
+            others = (ledger.momentum.value, ledger.weight_decay.value, ledger.updates.value + self.updates.value)
             single_row = self.plan.online and not self.plan.accumulates
             share = 1.0 if single_row else (1 / self.batch.rows.value).to(real)
             update = self.state.updater([rate, *(value.to(real) for value in others)], share, in_lanes)
@@ -119,9 +116,7 @@ class _Block:
     def _close_epoch(self, epoch: Value) -> None:
         machine, ledger = self.machine, self.ledger
         validation_sum = self._validate() if self.plan.validated else None
-        entries, keep = judge(
-            Ledger(*(entry.value for entry in ledger)), self.state.finite(), validation_sum, where
-        )
+        entries, keep = judge(Ledger(*(entry.value for entry in ledger)), self.state.finite(), validation_sum, where)
         for name, value in entries.items():
             getattr(ledger, name).value = value
         with self._when(self.team.thread == 0):

@@ -14,10 +14,7 @@ class State:
         self.machine, self.plan = machine, plan
         self._whole = machine.members_array("state", plan.real, block, plan.sections * plan.section_stride)
         self.weights, *self.memory, self.kept = map(self._section, range(plan.memory + 2))
-        self._products, self._line = (
-            Products(machine, plan, self.weights),
-            Line(plan.section_size, plan.widest),
-        )
+        self._products, self._line = (Products(machine, plan, self.weights), Line(plan.section_size, plan.widest))
 
     def _section(self, number: Any) -> Array:
         return self._whole.after(number * self.plan.section_stride)

@@ -46,9 +46,7 @@ class Formula:
         return [number for number, step in enumerate(self.steps) if step.operation in REDUCTIONS]
 
     def reads(self, input_number: int) -> bool:
-        return Result(input_number) in self.results or any(
-            input_number in step.sources for step in self.steps
-        )
+        return Result(input_number) in self.results or any(input_number in step.sources for step in self.steps)
 
     def evaluate(self, machine: Machine, wanted: Any, known: dict[int, Any]) -> Any:
         """The value of a result. `known` holds the inputs and reductions by step, and gains the other steps."""
@@ -73,8 +71,15 @@ class Formula:
         return known
 
 
+class _Proxy(fx.Proxy):
+    __array_ufunc__ = None  # so that a numpy constant, as in np.sqrt(2) * s, leaves the product to the proxy
+
+
 class _Tracer(fx.proxy.GraphAppendingTracer):
     """Unlike fx.symbolic_trace, it patches nothing in torch, so threads can trace side by side."""
+
+    def proxy(self, node: fx.Node) -> fx.Proxy:
+        return _Proxy(node, self)
 
     def create_arg(self, value: Any) -> Any:
         is_number = (isinstance(value, Tensor) and value.numel() == 1) or type(value).__module__ == "numpy"
@@ -86,7 +91,7 @@ def trace(function: Callable[..., Sequence], inputs: int, what: str, by_rows: bo
     graph = fx.Graph()
     tracer = _Tracer(graph)
     try:
-        results = function(*(fx.Proxy(graph.placeholder(f"input{k}"), tracer) for k in range(inputs)))
+        results = function(*(tracer.proxy(graph.placeholder(f"input{k}")) for k in range(inputs)))
         formula = _straighten(graph, [tracer.create_arg(result) for result in results])
         if formula.reductions and not by_rows:
             raise NotCompilable("it mixes a layer's values")
@@ -146,9 +151,7 @@ def _row_operation(
     total = add("sum", exponential)
     if name == "softmax":
         return add("mul", exponential, add("reciprocal", total))
-    return (
-        add("add", top, add("log", total)) if name == "logsumexp" else add("sub", shifted, add("log", total))
-    )
+    return add("add", top, add("log", total)) if name == "logsumexp" else add("sub", shifted, add("log", total))
 
 
 @lru_cache(maxsize=256)

@@ -117,12 +117,7 @@ class Machine(ABC):
     real: str
 
     def apply(self, name: str, *operands: Any) -> Value:
-        if (
-            name == "mul"
-            and isinstance(operands[0], float)
-            and operands[0] == 1
-            and operands[1].kind in FLOATS
-        ):
+        if name == "mul" and isinstance(operands[0], float) and operands[0] == 1 and operands[1].kind in FLOATS:
             return operands[1]
         kind, width = self._common(operands)
         if kind == "bool" and name not in ("and", "or", "not", "eq", "ne"):

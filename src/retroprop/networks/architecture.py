@@ -99,10 +99,7 @@ class Architecture:
 def unflatten(flat: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
     """Views of the last axis of `flat`, one a parameter."""
     parts = flat.split([math.prod(shape) for shape in shapes], -1)
-    return [
-        part.unflatten(-1, shape) if shape else part[..., 0]
-        for part, shape in zip(parts, shapes, strict=True)
-    ]
+    return [part.unflatten(-1, shape) if shape else part[..., 0] for part, shape in zip(parts, shapes, strict=True)]
 
 
 def sizes_text(sizes: Sequence[int]) -> str:

@@ -11,21 +11,14 @@ from retroprop.networks.perceptron import Perceptron
 
 def build(architecture: Architecture, flat: Tensor, seed: int | None) -> Layered:
     step, layers = architecture.output.value, architecture.layers
-    common = {"init": "zeros", "seed": seed, "dtype": flat.dtype, "device": flat.device}
+    common: dict = {"init": "zeros", "seed": seed, "dtype": flat.dtype, "device": flat.device}
     net: Layered
     if isinstance(step, Step) and len(layers) == 1 and layers[0].has_bias:
         convention = "note" if step.fires_on_tie else "book"
-        options: dict = {
-            "coding": (step.true, step.false),
-            "fires_above": step.fires_above,
-            "convention": convention,
-        }
+        options: dict = {"coding": (step.true, step.false), "fires_above": step.fires_above, "convention": convention}
         net = Perceptron(*architecture.sizes, **options | common)
     else:
-        options = {
-            "activation": [layer.activation for layer in layers],
-            "bias": [layer.has_bias for layer in layers],
-        }
+        options = {"activation": [layer.activation for layer in layers], "bias": [layer.has_bias for layer in layers]}
         net = MLP(architecture.sizes, **options | common)
     inspect(net).write(flat)
     for parameter, trains in zip(net.parameters(), architecture.trainable, strict=True):

@@ -61,9 +61,7 @@ class Network:
 
     def require_plain(self, who: str) -> None:
         if self.obstacle:
-            raise ValueError(
-                f"{who} cannot honour {self.obstacle}; method='autograd' trains such a net eagerly"
-            )
+            raise ValueError(f"{who} cannot honour {self.obstacle}; method='autograd' trains such a net eagerly")
 
 
 def inspect(module: nn.Module) -> Network:
@@ -149,9 +147,7 @@ def _obstacles(module: nn.Module, linears: list[nn.Linear], parameters: dict) ->
             yield f"the parametrization of {where}"
         if any(getattr(part, f"_{hooks}") for hooks in _HOOKS):
             yield f"the hook on {where}"
-        if "forward" in vars(part) or not type(part).forward.__module__.startswith(
-            ("torch.nn.", "retroprop.")
-        ):
+        if "forward" in vars(part) or not type(part).forward.__module__.startswith(("torch.nn.", "retroprop.")):
             yield f"the overridden forward of {where}"
     for name, parameter in parameters.items():
         if parameter._backward_hooks:

@@ -30,9 +30,7 @@ class StepNetwork(Layered):
         dtype: torch.dtype | None = None,
         device: torch.device | str | None = None,
     ) -> None:
-        pairs = [
-            (_matrix(w, "a layer's weights"), _matrix(b, "a layer's biases").flatten()) for w, b in layers
-        ]
+        pairs = [(_matrix(w, "a layer's weights"), _matrix(b, "a layer's biases").flatten()) for w, b in layers]
         if not pairs:
             raise ValueError("a step network needs at least one layer: a pair of weights and biases")
         sizes = [pairs[0][0].shape[1], *(len(b) for _, b in pairs)]

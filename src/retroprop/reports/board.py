@@ -97,9 +97,7 @@ class Board(Observer):
             scalars[f"validation_{name}"] = measures.score(
                 network, job.loss, measures.sampled(job, validation), self._coding
             ).value
-        scalars |= {
-            f"saturated/layers.{k}": share for k, share in enumerate(measures.saturation(network, training.x))
-        }
+        scalars |= {f"saturated/layers.{k}": share for k, share in enumerate(measures.saturation(network, training.x))}
         histograms = {}
         for kind, tensors in (
             ("weight", network.parameters),

@@ -21,6 +21,7 @@ _MOST_HISTOGRAM_VALUES = 8192
 # TensorBoard takes one schema for a whole log folder, so every run and sweep declares the same one.
 _TEXT_SETTINGS = ("method", "layers", "activation", "optimizer", "loss", "kind")
 _NUMBER_SETTINGS = ("lr", "momentum", "weight_decay", "batch_size", "epochs", "init_scale", "seed")
+_SHOWN_FIRST = ("layers", "lr", "method", "optimizer", "seed")
 _METRICS = ("loss", "validation_loss", "accuracy", "r2", "converged")
 
 
@@ -118,7 +119,9 @@ class EventFile:
         kinds = dict.fromkeys(_TEXT_SETTINGS, api_pb2.DATA_TYPE_STRING)
         kinds |= dict.fromkeys(_NUMBER_SETTINGS, api_pb2.DATA_TYPE_FLOAT64)
         schema = api_pb2.Experiment(
-            hparam_infos=[{"name": name, "type": kind} for name, kind in kinds.items()],
+            hparam_infos=[
+                {"name": name, "type": kind, "differs": name in _SHOWN_FIRST} for name, kind in kinds.items()
+            ],
             metric_infos=[{"name": {"tag": tag}} for tag in _METRICS],
         )
         values = {
@@ -126,9 +129,7 @@ class EventFile:
             for name, value in settings.items()
             if name in kinds and value is not None
         }
-        start = plugin_data_pb2.SessionStartInfo(
-            hparams=values, group_name=self._name, start_time_secs=time.time()
-        )
+        start = plugin_data_pb2.SessionStartInfo(hparams=values, group_name=self._name, start_time_secs=time.time())
         for tag, content in (
             (metadata.EXPERIMENT_TAG, {"experiment": schema}),
             (metadata.SESSION_START_INFO_TAG, {"session_start_info": start}),

@@ -32,9 +32,7 @@ def by_delta(architecture: Architecture, loss: Loss, flat: Tensor, x: Tensor, y:
     before = unflatten(flat, architecture.shapes)
     layers = architecture.with_parameters(before)
     sums, outputs = delta.forward(layers, x)
-    deltas = delta.backward(
-        layers, sums, outputs, loss.output_delta(architecture.output, sums[-1], outputs[-1], y)
-    )
+    deltas = delta.backward(layers, sums, outputs, loss.output_delta(architecture.output, sums[-1], outputs[-1], y))
     changes, after = _descend(architecture, before, delta.slopes(layers, outputs, deltas), lr)
     new_sums, new_outputs = delta.forward(architecture.with_parameters(after), x)
     ends = _ends(loss, y, (sums[-1], outputs[-1]), (new_sums[-1], new_outputs[-1]))
@@ -42,9 +40,7 @@ def by_delta(architecture: Architecture, loss: Loss, flat: Tensor, x: Tensor, y:
 
 
 @torch.enable_grad()
-def by_autograd(
-    architecture: Architecture, loss: Loss, flat: Tensor, x: Tensor, y: Tensor, lr: float
-) -> Values:
+def by_autograd(architecture: Architecture, loss: Loss, flat: Tensor, x: Tensor, y: Tensor, lr: float) -> Values:
     before = [part.clone().requires_grad_() for part in unflatten(flat, architecture.shapes)]
     layers, sums, outputs = architecture.with_parameters(before), [], [x]
     for layer in layers:

@@ -74,9 +74,7 @@ class ProgressBars(Observer):
             if training := solo.training:
                 detail = f"epoch {training.epoch:,}, loss {training.column('loss')[0]:.4g}"
                 self.bars.update(
-                    solo.recipe.method,
-                    training.progress - solo.first_epoch,
-                    detail.removesuffix(", loss nan"),
+                    solo.recipe.method, training.progress - solo.first_epoch, detail.removesuffix(", loss nan")
                 )
 
     def finish(self) -> None:

@@ -17,13 +17,11 @@ _BAND = {"loss_band/10%": 0.1, "loss_band/50%": 0.5, "loss_band/90%": 0.9}
 
 def log_sweep(folder: Path, harvest: Harvest, table: pd.DataFrame, best: Iterable[int]) -> None:
     """One run for all members, one for each of the best settings, and one for each of the best members."""
-    grid, count, quantiles = harvest.grid, harvest.grid.replicates.count, list(_BAND.values())
+    grid, count, quantiles = harvest.grid, harvest.grid.replicates.size, list(_BAND.values())
     with EventFile(folder / "all") as file:
         file.band("loss", *_BAND)
         _log_curves(
-            file,
-            grid.curve_epochs,
-            dict(zip(_BAND, quantiles_of(harvest.curves.values(), quantiles), strict=True)),
+            file, grid.curve_epochs, dict(zip(_BAND, quantiles_of(harvest.curves.values(), quantiles), strict=True))
         )
     bands = quantile_curves(harvest, quantiles)
     for number in sorted(sorted(bands, key=lambda number: bands[number][1, -1])[:MOST_SETTING_RUNS]):

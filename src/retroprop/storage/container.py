@@ -36,9 +36,7 @@ def read(path: str | Path) -> tuple[dict[str, Any], Tensors]:
         header = json.loads(text)
         version = header["version"]
         if version > VERSION:
-            raise ValueError(
-                f"{name} has format version {version}, newer than this retroprop's {VERSION}; upgrade it"
-            )
+            raise ValueError(f"{name} has format version {version}, newer than this retroprop's {VERSION}; upgrade it")
         if header["checksum"] != _checksum(tensors):
             raise ValueError(f"{name} is damaged: its weights do not match their checksum")
     except safetensors.SafetensorError as error:

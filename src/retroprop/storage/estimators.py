@@ -24,9 +24,7 @@ _OF_THE_MACHINE = ("device", "n_jobs", "log_dir", "progress")  # a file does not
 def pack_estimator(estimator: Classifier | Regressor, tensors: Tensors) -> dict[str, Any]:
     check_is_fitted(estimator)
     columns, coding = estimator.preparation_.columns, estimator.coding_
-    options = {
-        name: _plain(value) for name, value in estimator.get_params().items() if name not in _OF_THE_MACHINE
-    }
+    options = {name: _plain(value) for name, value in estimator.get_params().items() if name not in _OF_THE_MACHINE}
     header = {
         "net": pack_net(estimator.net_, tensors),
         "options": options,
@@ -38,21 +36,14 @@ def pack_estimator(estimator: Classifier | Regressor, tensors: Tensors) -> dict[
     if isinstance(coding, NumberCoding):
         return header | {"numbers": asdict(coding)}
     classes = [
-        {
-            "dtype": labels.dtype.str,
-            "labels": _plain(labels.astype(str) if labels.dtype.kind in "mMS" else labels),
-        }
+        {"dtype": labels.dtype.str, "labels": _plain(labels.astype(str) if labels.dtype.kind in "mMS" else labels)}
         for labels in coding.classes
     ]
     return header | {"classes": classes}
 
 
 def unpack_estimator(header: dict[str, Any], tensors: Tensors, own: Sequence[Any]) -> Classifier | Regressor:
-    options = {
-        name: _restored(value, own)
-        for name, value in header["options"].items()
-        if name not in _OF_THE_MACHINE
-    }
+    options = {name: _restored(value, own) for name, value in header["options"].items() if name not in _OF_THE_MACHINE}
     estimator: Any
     if "numbers" in header:
         estimator = Regressor(**options)

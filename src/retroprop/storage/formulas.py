@@ -21,12 +21,7 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
     "schedule": {},
 }
 # The one family of each kind that takes arguments.
-_FACTORIES: dict[str, Callable] = {
-    "activation": leaky_relu,
-    "loss": huber,
-    "optimizer": adam,
-    "schedule": Schedule,
-}
+_FACTORIES: dict[str, Callable] = {"activation": leaky_relu, "loss": huber, "optimizer": adam, "schedule": Schedule}
 _KINDS = {Activation: "activation", Loss: "loss", UpdateRule: "optimizer", Search: "optimizer"}
 
 
@@ -60,21 +55,14 @@ def resolve(stored: dict[str, Any], own: Iterable[Any]) -> Any:
     for formula in own:
         if _kind_and_name(formula) == (kind, stored["own"]):
             return formula
-    raise MissingFormula(
-        f"it uses your own {kind} {stored['own']!r}; pass that in: rp.load(path, formulas=[...])"
-    )
+    raise MissingFormula(f"it uses your own {kind} {stored['own']!r}; pass that in: rp.load(path, formulas=[...])")
 
 
 def check_distinct(formulas: Iterable[Any]) -> None:
     seen: dict[tuple[str, str], Any] = {}
     for formula in formulas:
-        if (
-            "own" in reference(formula)
-            and seen.setdefault(key := _kind_and_name(formula), formula) != formula
-        ):
-            raise ValueError(
-                f"two different {key[0]}s are named {key[1]!r}; give each its own name= to save them"
-            )
+        if "own" in reference(formula) and seen.setdefault(key := _kind_and_name(formula), formula) != formula:
+            raise ValueError(f"two different {key[0]}s are named {key[1]!r}; give each its own name= to save them")
 
 
 class MissingFormula(ValueError):

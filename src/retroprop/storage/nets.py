@@ -20,11 +20,7 @@ def pack_net(net: nn.Module, tensors: Tensors, prefix: str = "") -> dict[str, An
     if isinstance(net, Ensemble):
         tensors[f"{prefix}shares"] = net.shares
         check_distinct(f for member in net.modules() for f in getattr(member, "activations", ()))
-        return {
-            "members": [
-                pack_net(member, tensors, f"{prefix}members.{k}.") for k, member in enumerate(net.members)
-            ]
-        }
+        return {"members": [pack_net(member, tensors, f"{prefix}members.{k}.") for k, member in enumerate(net.members)]}
     network = inspect(net)
     if network.obstacle:
         raise ValueError(f"a saved file holds no code, so it cannot hold {network.obstacle}")
@@ -37,19 +33,12 @@ def pack_net(net: nn.Module, tensors: Tensors, prefix: str = "") -> dict[str, An
         {"activation": reference(layer.activation), "trains": [layer.trains_weight, layer.trains_bias]}
         for layer in architecture.layers
     ]
-    return {
-        "layers": layers,
-        "seed": getattr(net, "seed", None),
-        "step_network": isinstance(net, StepNetwork),
-    }
+    return {"layers": layers, "seed": getattr(net, "seed", None), "step_network": isinstance(net, StepNetwork)}
 
 
 def unpack_net(header: dict[str, Any], tensors: Tensors, own: Sequence[Any], prefix: str = "") -> nn.Module:
     if "members" in header:
-        members = [
-            unpack_net(part, tensors, own, f"{prefix}members.{k}.")
-            for k, part in enumerate(header["members"])
-        ]
+        members = [unpack_net(part, tensors, own, f"{prefix}members.{k}.") for k, part in enumerate(header["members"])]
         return Ensemble(members, tensors[f"{prefix}shares"].tolist())
     layers: list[Layer] = []
     parameters = []
@@ -58,14 +47,8 @@ def unpack_net(header: dict[str, Any], tensors: Tensors, own: Sequence[Any], pre
         outputs, inputs = weight.shape
         if (layers and layers[-1].outputs != inputs) or (bias is not None and bias.shape != (outputs,)):
             raise ValueError(f"the shapes of layer {k} do not fit")
-        layers.append(
-            Layer(inputs, outputs, resolve(stored["activation"], own), bias is not None, *stored["trains"])
-        )
+        layers.append(Layer(inputs, outputs, resolve(stored["activation"], own), bias is not None, *stored["trains"]))
         parameters += [weight] if bias is None else [weight, bias]
     if header["step_network"]:
-        return StepNetwork(
-            list(zip(parameters[::2], (-u for u in parameters[1::2]), strict=True)), dtype=weight.dtype
-        )
-    return build(
-        Architecture(tuple(layers)), torch.cat([part.flatten() for part in parameters]), header["seed"]
-    )
+        return StepNetwork(list(zip(parameters[::2], (-u for u in parameters[1::2]), strict=True)), dtype=weight.dtype)
+    return build(Architecture(tuple(layers)), torch.cat([part.flatten() for part in parameters]), header["seed"])

@@ -23,15 +23,10 @@ def pack_run(run: Run, tensors: Tensors) -> dict[str, Any]:
     assert run.checkpoint
     population, *place = run.checkpoint
     tensors |= {f"run.{name}": getattr(population, name)[0] for name in _STATE}
-    tensors |= {
-        f"run.ledger.{name}": entry for name, entry in zip(Ledger._fields, population.ledger[0], strict=True)
-    }
-    tensors |= {
-        f"run.{name}": torch.tensor(curve) for name in _CURVES if (curve := getattr(run, name)) is not None
-    }
+    tensors |= {f"run.ledger.{name}": entry for name, entry in zip(Ledger._fields, population.ledger[0], strict=True)}
+    tensors |= {f"run.{name}": torch.tensor(curve) for name in _CURVES if (curve := getattr(run, name)) is not None}
     recipe = {
-        name: reference(value) if name in _FORMULAS and value else getattr(value, "item", lambda v=value: v)()
-        for name, value in vars(run.recipe).items()
+        name: reference(value) if name in _FORMULAS and value else value for name, value in vars(run.recipe).items()
     }
     return {
         "net": pack_net(run.net, tensors),
@@ -49,6 +44,8 @@ def unpack_run(header: dict[str, Any], tensors: Tensors, own: Sequence[Any]) -> 
     ledger = torch.stack([tensors[f"run.ledger.{name}"] for name in Ledger._fields])
     weights, memory, kept = (tensors[f"run.{name}"][None] for name in _STATE)
     batch, batching, validation_digest = header["place"]
+    facts = {name: header[name] for name in _FACTS}
+    facts |= {name: tensors[f"run.{name}"].numpy() for name in _CURVES if f"run.{name}" in tensors}
     return Run(
         unpack_net(header["net"], tensors, own),
         recipe,
@@ -57,6 +54,5 @@ def unpack_run(header: dict[str, Any], tensors: Tensors, own: Sequence[Any]) -> 
         checkpoint=Checkpoint(
             Population(weights, memory, kept, ledger[None]), batch, tuple(batching), validation_digest
         ),
-        **{name: header[name] for name in _FACTS},
-        **{name: tensors[f"run.{name}"].numpy() for name in _CURVES if f"run.{name}" in tensors},
+        **facts,
     )

@@ -25,16 +25,10 @@ def save(thing: Any, path: str | Path) -> None:
     elif isinstance(thing, Run):
         header = {"kind": "run", **pack_run(thing, tensors)}
     else:
-        from retroprop.storage.estimators import (
-            Classifier,
-            Regressor,
-            pack_estimator,
-        )  # brings in scikit-learn
+        from retroprop.storage.estimators import Classifier, Regressor, pack_estimator  # brings in scikit-learn
 
         if not isinstance(thing, Classifier | Regressor):
-            raise ValueError(
-                f"save(thing, path) takes a net, a run or an estimator, not {type(thing).__name__}"
-            )
+            raise ValueError(f"save(thing, path) takes a net, a run or an estimator, not {type(thing).__name__}")
         header = {"kind": "estimator", **pack_estimator(thing, tensors)}
     container.write(path, header, tensors)
 

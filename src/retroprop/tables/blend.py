@@ -55,7 +55,7 @@ class Contest:
         shares = sound * 1.0 if masks is None else self._blend(result, grid, masks, sound)
         table["ramps"] = np.repeat([candidate.ramps for candidate in self.candidates], self.members)
         table["share"] = np.repeat(shares / shares.sum() / self.members, self.members)
-        chosen = np.flatnonzero(table["share"])
+        chosen = np.flatnonzero(table["share"]).tolist()
         nets = [self._for_all_inputs(result.net(k), self.candidates[k // self.members]) for k in chosen]
         return Ensemble(nets, table["share"][chosen].tolist()), table
 
@@ -68,8 +68,8 @@ class Contest:
         return fold == np.arange(self.members)[:, None] % folds
 
     def _grid(self, masks: np.ndarray | None) -> Grid:
-        own = {"starts": None, "row_weights": self.weights, "validation_masks": masks}
-        own["seeds"] = self.seed * self.members + np.arange(self.members)  # type: ignore[assignment]
+        own: dict[str, Any] = {"starts": None, "row_weights": self.weights, "validation_masks": masks}
+        own["seeds"] = self.seed * self.members + np.arange(self.members)
         inputs, y = cache(self._inputs), torch.from_numpy(self.targets.values).to(self.like)
         jobs: dict[tuple, Job] = {}
         settings: list[Setting] = []
@@ -77,14 +77,10 @@ class Contest:
             x = inputs(candidate.ramps)
             sizes = [x.shape[1], *candidate.hidden_layers, y.shape[1]]
             shape = Architecture.of(sizes, candidate.activation, self.targets.output)
-            options = (
-                self.options | candidate.recipe() | {"loss": self.targets.loss, "shuffle_seed": self.seed}
-            )
+            options = self.options | candidate.recipe() | {"loss": self.targets.loss, "shuffle_seed": self.seed}
             grid = make_grid([shape], (x, y, None), self.like, own, None, candidate.init_scale, options)
             [setting] = grid.settings
-            job = jobs.setdefault(
-                (candidate.ramps, shape, setting.job.rule), replace(setting.job, padded=False)
-            )
+            job = jobs.setdefault((candidate.ramps, shape, setting.job.rule), replace(setting.job, padded=False))
             settings.append(setting._replace(job=job))
         return replace(grid, settings=settings, scored=False)
 
@@ -102,15 +98,13 @@ class Contest:
         """Picks candidates, with repeats, that most lower the held-out loss (Caruana and others 2004)."""
         rows = np.flatnonzero(masks.any(0))
         rows = rows[:: rows.size * self.targets.values.shape[1] // _MOST_BLENDING_VALUES | 1]
-        y, usable = self.targets.values[rows], np.flatnonzero(sound)
+        y, usable = self.targets.values[rows], np.flatnonzero(sound).tolist()
         answers = np.zeros((len(usable), *y.shape))
         for place, number in enumerate(usable):
             x = grid.settings[number].job.training.x
             for member, mask in enumerate(masks[:, rows]):
                 with torch.no_grad():
-                    answers[place, mask] = (
-                        result.net(number * self.members + member)(x[rows[mask]]).cpu().numpy()
-                    )
+                    answers[place, mask] = result.net(number * self.members + member)(x[rows[mask]]).cpu().numpy()
         error = partial(self._error, y=y, weights=None if self.weights is None else self.weights[rows])
         counts, total = np.zeros(len(sound)), np.zeros(y.shape)
         for picked in range(1, _BLENDING_ROUNDS + 1):

@@ -38,9 +38,7 @@ def overridden(candidates: tuple[Candidate, ...], chosen: dict[str, Any]) -> lis
         layers = chosen["hidden_layers"]
         chosen["hidden_layers"] = tuple(layers) if hasattr(layers, "__iter__") else (layers,)
     if "optimizer" in chosen:  # the candidates' rates and decays suit their own optimiser only
-        chosen = (
-            {"lr": None, "weight_decay": 0.0} | chosen | {"optimizer": find_optimizer(chosen["optimizer"])}
-        )
+        chosen = {"lr": None, "weight_decay": 0.0} | chosen | {"optimizer": find_optimizer(chosen["optimizer"])}
     return list(dict.fromkeys(candidate._replace(**chosen) for candidate in candidates))
 
 

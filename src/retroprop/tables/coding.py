@@ -22,11 +22,7 @@ class Targets(NamedTuple):
 def checked_targets(y: Any, numeric: bool) -> np.ndarray:
     """[rows], or [rows, targets]."""
     if isinstance(y, pd.Series | pd.DataFrame):
-        y = (
-            y.astype(object).infer_objects().to_numpy()
-            if not numeric and not y.isna().to_numpy().any()
-            else y
-        )
+        y = y.astype(object).infer_objects().to_numpy() if not numeric and not y.isna().to_numpy().any() else y
     if (missing := np.asarray(pd.isna(np.asarray(y)))).any():
         raise ValueError(f"Input y contains NaN: {missing.sum()} targets are missing; leave their rows out")
     return check_array(y, ensure_2d=False, dtype=np.float64 if numeric else None, input_name="y")
@@ -113,16 +109,12 @@ class ClassCoding:
 
     def probabilities(self, outputs: np.ndarray) -> list[np.ndarray]:
         parts = np.split(
-            np.maximum(outputs, 1e-300),
-            np.cumsum([len(labels) for labels in self.classes[:-1]], dtype=int),
-            1,
+            np.maximum(outputs, 1e-300), np.cumsum([len(labels) for labels in self.classes[:-1]], dtype=int), 1
         )
         return [part / part.sum(1, keepdims=True) for part in parts]
 
     def decode(self, outputs: np.ndarray) -> np.ndarray:
-        answers = [
-            labels[p.argmax(1)] for labels, p in zip(self.classes, self.probabilities(outputs), strict=True)
-        ]
+        answers = [labels[p.argmax(1)] for labels, p in zip(self.classes, self.probabilities(outputs), strict=True)]
         return np.column_stack(answers) if len(answers) > 1 else answers[0]
 
 

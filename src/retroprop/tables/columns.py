@@ -148,11 +148,7 @@ def _read_numbers(cells: pd.Series, unit: str) -> tuple[Column, str]:
     if not missing and present.min() == present.max():
         return column, "constant"
     # Values alone cannot tell a row number from x = 1..50, so the name must say so too.
-    if (
-        names_an_identifier(name)
-        and (present % 1 == 0).all()
-        and len(np.unique(present)) > 0.9 * len(present)
-    ):
+    if names_an_identifier(name) and (present % 1 == 0).all() and len(np.unique(present)) > 0.9 * len(present):
         return column, "identifier or row number"
     return column, ""
 

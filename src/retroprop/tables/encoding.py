@@ -36,9 +36,7 @@ class Encoding:
     edges: list[list[float]]  # of each number's bins
 
     @classmethod
-    def fit(
-        cls, numbers: np.ndarray, level_counts: list[int], weights: np.ndarray | None = None
-    ) -> "Encoding":
+    def fit(cls, numbers: np.ndarray, level_counts: list[int], weights: np.ndarray | None = None) -> "Encoding":
         """A row of weight 2 counts as that row twice."""
         bins = max(1, min(_BINS, _MOST_RAMPS // max(1, numbers.shape[1])))
         weights = np.ones(len(numbers)) if weights is None else weights
@@ -47,9 +45,8 @@ class Encoding:
             rows = np.flatnonzero(~np.isnan(column))
             rows = rows[:: len(rows) // _FITTED_ROWS | 1]
             present, shares = (column[rows], weights[rows]) if len(rows) else (np.zeros(1), np.ones(1))
-            levels = [0.25, 0.5, 0.75, *np.linspace(0, 1, bins + 1)]
             # Just under each level, so that rounding in the weights' running sum cannot tip a tie.
-            levels = np.multiply(levels, 1 - 1e-12)
+            levels = np.array([0.25, 0.5, 0.75, *np.linspace(0, 1, bins + 1)]) * (1 - 1e-12)
             low, centre, high, *cuts = np.quantile(present, levels, weights=shares, method="inverted_cdf")
             deviation = mean_and_deviation(present, shares)[1]
             centres.append(float(centre))

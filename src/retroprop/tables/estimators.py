@@ -68,11 +68,11 @@ class _Estimator(MultiOutputMixin, BaseEstimator, ABC):
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """Trains on a frame or an array X. A fit that fails leaves the estimator as it was."""
         fresh = copy.copy(self)
-        vars(fresh).pop("stream_", None)
+        fresh.__dict__.pop("stream_", None)
         table, y, weights = fresh._rows(X, y, sample_weight, reset=True)
         fresh.coding_ = fresh._coding(y, weights)
         fresh._search(*_without_idle_rows(table, y, weights))
-        self.__dict__ = vars(fresh)
+        self.__dict__ = fresh.__dict__
         return self
 
     def _search(self, table: Table, y: np.ndarray, weights: np.ndarray | None) -> None:
@@ -81,7 +81,7 @@ class _Estimator(MultiOutputMixin, BaseEstimator, ABC):
         validates = self.early_stopping and len(y) >= candidates.FEWEST_ROWS_TO_VALIDATE
         chosen = self._candidates(candidates.CANDIDATES if validates else (candidates.LONE_CANDIDATE,))
         optimizer = find_optimizer(chosen[0].optimizer)
-        batch_size = self.batch_size
+        batch_size: Any = self.batch_size
         if batch_size == "auto":
             batch_size = None if optimizer.full_batch else candidates.automatic_batch_size(len(y))
         full_batch = batch_size in (None, "full")
@@ -90,20 +90,16 @@ class _Estimator(MultiOutputMixin, BaseEstimator, ABC):
             self.epochs
             if self.epochs is not None
             else candidates.automatic_epochs(len(y), len(y) if full_batch else batch_size)
-        )  # type: ignore[arg-type]
+        )
         check_count("epochs", epochs)
         options = {"method": self.method, "epochs": epochs, "batch_size": batch_size}
         options |= {"schedule": "cosine"} if "schedule" in optimizer.reads else {}
         options |= {"patience": max(10, epochs // 2)} if validates else {}
         # Without the noise of batches or folds, a fit is a function of its rows, and float64 keeps it so.
-        exact = not validates and (full_batch or batch_size >= len(y))  # type: ignore[operator]
-        like = torch.empty(
-            0, dtype=torch.float64 if exact else torch.float32, device=checked_device(self.device)
-        )
+        exact = not validates and (full_batch or batch_size >= len(y))
+        like = torch.empty(0, dtype=torch.float64 if exact else torch.float32, device=checked_device(self.device))
         targets = self.coding_.encode(y)
-        contest = Contest(
-            parsed, targets, weights, chosen, self.members, validates, self._seed(), like, options
-        )
+        contest = Contest(parsed, targets, weights, chosen, self.members, validates, self._seed(), like, options)
         self.net_, self.members_ = contest.run(self.n_jobs, self.log_dir, self.progress)
 
     def _learn_more(self, X: Any, y: Any, sample_weight: Any) -> Self:
@@ -119,9 +115,7 @@ class _Estimator(MultiOutputMixin, BaseEstimator, ABC):
         """The rows as `net_` takes them."""
         check_is_fitted(self)
         like = self.net_.shares
-        return torch.from_numpy(self.preparation_.parse(self._table(X, reset=False)).inputs(np.float64)).to(
-            like
-        )
+        return torch.from_numpy(self.preparation_.parse(self._table(X, reset=False)).inputs(np.float64)).to(like)
 
     def outputs(self, X: Any) -> np.ndarray:
         """The outputs of `net_`. They are in float64, so that no answer depends on the rows beside it."""
@@ -139,9 +133,7 @@ class _Estimator(MultiOutputMixin, BaseEstimator, ABC):
         outputs = self.outputs(X)
         return self.coding_.decode(outputs)
 
-    def _rows(
-        self, X: Any, y: Any, sample_weight: Any, reset: bool
-    ) -> tuple[Table, np.ndarray, np.ndarray | None]:
+    def _rows(self, X: Any, y: Any, sample_weight: Any, reset: bool) -> tuple[Table, np.ndarray, np.ndarray | None]:
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None")
         table, y = self._table(X, reset), checked_targets(y, numeric=isinstance(self, RegressorMixin))
@@ -152,32 +144,19 @@ class _Estimator(MultiOutputMixin, BaseEstimator, ABC):
         return table, y, None if weights is None else weights[0].numpy()
 
     def _table(self, X: Any, reset: bool) -> Table:
-        by_columns = (
-            self.preparation_.columns is not None if not reset else any(map(len, self._column_choices()))
-        )
-        if not isinstance(X, pd.DataFrame) or not (reset or by_columns):
-            by_columns = by_columns or (reset and _holds_text(X))
-            X = np.asarray(X, object) if by_columns and isinstance(X, list) else X
-            X = validate_data(
-                self,
-                X,
-                reset=reset,
-                dtype=None if by_columns else np.float64,
-                ensure_all_finite=not by_columns and "allow-nan",
-            )
-            if not by_columns:
-                return X
-            return pd.DataFrame(
-                X, columns=None if reset else [c.name for c in self.preparation_.columns.columns]
-            )  # type: ignore[union-attr]
-        if reset:
-            validate_data(self, X, skip_check_array=True)
-        return X
+        """A frame, where columns are read one by one, or else an array of numbers."""
+        columns = None if reset else self.preparation_.columns
+        if isinstance(X, pd.DataFrame) and (reset or columns):
+            return validate_data(self, X, skip_check_array=True) if reset else X
+        if columns or (reset and (any(self._column_choices()) or _holds_text(X))):
+            cells = np.asarray(X, object) if isinstance(X, list) else X
+            cells = validate_data(self, cells, reset=reset, dtype=None, ensure_all_finite=False)
+            return pd.DataFrame(cells, columns=[column.name for column in columns.columns] if columns else None)
+        return validate_data(self, X, reset=reset, dtype=np.float64, ensure_all_finite="allow-nan")
 
     def _column_choices(self) -> tuple[Sequence[Hashable], Sequence[Hashable]]:
         categorical, ignore = (
-            [names] if isinstance(names, str) else list(names or ())
-            for names in (self.categorical, self.ignore)
+            [names] if isinstance(names, str) else list(names or ()) for names in (self.categorical, self.ignore)
         )
         return categorical, ignore
 
@@ -186,9 +165,7 @@ class _Estimator(MultiOutputMixin, BaseEstimator, ABC):
 
     def _seed(self) -> int:
         # scikit-learn's None means numpy's global generator, which this library leaves alone.
-        generator = (
-            np.random.RandomState() if self.random_state is None else check_random_state(self.random_state)
-        )
+        generator = np.random.RandomState() if self.random_state is None else check_random_state(self.random_state)
         return int(generator.randint(2**31))
 
     def __sklearn_is_fitted__(self) -> bool:
@@ -254,9 +231,7 @@ class Classifier(ClassifierMixin, _Estimator):
         progress: bool | None = False,
     ) -> None:
         # scikit-learn reads the options from the signature, so it has to spell them all out.
-        vars(self).update(
-            {name: value for name, value in locals().items() if name not in ("self", "__class__")}
-        )
+        self.__dict__.update({name: value for name, value in locals().items() if name not in ("self", "__class__")})
 
     @property
     def classes_(self) -> np.ndarray | list[np.ndarray]:
@@ -285,9 +260,7 @@ class Classifier(ClassifierMixin, _Estimator):
     def _coding(self, y: np.ndarray, weights: np.ndarray | None) -> Coding:
         return self.coding_ if hasattr(self, "stream_") else ClassCoding.fit(y)
 
-    def _rows(
-        self, X: Any, y: Any, sample_weight: Any, reset: bool
-    ) -> tuple[Table, np.ndarray, np.ndarray | None]:
+    def _rows(self, X: Any, y: Any, sample_weight: Any, reset: bool) -> tuple[Table, np.ndarray, np.ndarray | None]:
         table, y, weights = super()._rows(X, y, sample_weight, reset)
         if self.class_weight is None:
             return table, y, weights
@@ -304,9 +277,7 @@ class Classifier(ClassifierMixin, _Estimator):
 
 def _holds_text(X: Any) -> bool:
     array = np.asarray(X) if isinstance(X, list | tuple) or hasattr(X, "__array__") else np.empty(0)
-    return array.dtype.kind in "UT" or (
-        array.dtype == object and any(isinstance(cell, str) for cell in array.flat)
-    )
+    return array.dtype.kind in "UT" or (array.dtype == object and any(isinstance(cell, str) for cell in array.flat))
 
 
 def _without_idle_rows(

@@ -38,9 +38,7 @@ def fit_and_score(model: Any, inputs: pd.DataFrame, y: np.ndarray, share: float,
     else:
         trivial = np.full(len(truth), y[~held].mean())
         measures = {"R²": metrics.r2_score, "RMSE": metrics.root_mean_squared_error}
-    scores = {
-        name: (measure(truth, predicted), measure(truth, trivial)) for name, measure in measures.items()
-    }
+    scores = {name: (measure(truth, predicted), measure(truth, trivial)) for name, measure in measures.items()}
     if refitted := len(y) < _ROWS_TO_SPARE:
         model.fit(inputs, y)
     return HeldOut(truth, predicted, scores, bool(refitted))

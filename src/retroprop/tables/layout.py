@@ -50,9 +50,7 @@ def find_header(head: list[Row], expected: Sequence[str]) -> int:
     names = filled(head[header])
     numbered = names == [str(k) for k in range(len(names))]  # as pandas names an array's columns
     if count_numbers(names) == len(names) and not numbered and not count_expected(names, expected):
-        raise ValueError(
-            f"Row {header + 1} holds numbers where the column names should be. Add a header row."
-        )
+        raise ValueError(f"Row {header + 1} holds numbers where the column names should be. Add a header row.")
     return header
 
 
@@ -75,9 +73,7 @@ def build_table(header: Row, rows: Iterable[Row], first_row: int) -> pd.DataFram
         raise ValueError("The table has a header but no rows.")
     if (short := keep & (lengths < max(k + 1 for k, name in enumerate(header) if name))).any():
         row = table.index[short][0]
-        warnings.warn(
-            f"Row {row} has fewer cells than the header; the rest are read as missing.", stacklevel=2
-        )
+        warnings.warn(f"Row {row} has fewer cells than the header; the rest are read as missing.", stacklevel=2)
     return _named(table if keep.all() else table[keep], header)
 
 
@@ -97,9 +93,7 @@ def _gather(rows: Iterable[Row], width: int, first_row: int) -> tuple[list[pd.Se
         check_shape(len(lengths), width)
         batches.append(pc.utf8_trim(pa.array(batch, pa.list_(pa.large_string())).flatten(), PADDING))
     columns = (
-        pa.chunked_array(
-            [cells.take(np.arange(k, len(cells), width)) for cells in batches], pa.large_string()
-        )
+        pa.chunked_array([cells.take(np.arange(k, len(cells), width)) for cells in batches], pa.large_string())
         for k in range(width)
     )
     return [pd.Series(cells, dtype=TEXT) for cells in columns], np.array(lengths)
@@ -130,9 +124,7 @@ def _named(table: pd.DataFrame, header: Row) -> pd.DataFrame:
 
 
 def column_names(header: Row) -> pd.Index:
-    names = pd.Index(
-        [" ".join(name.strip(PADDING).split()) or f"Unnamed: {k}" for k, name in enumerate(header)]
-    )
+    names = pd.Index([" ".join(name.strip(PADDING).split()) or f"Unnamed: {k}" for k, name in enumerate(header)])
     if names.has_duplicates:
         name = names[names.duplicated()][0]
         raise ValueError(f"The header names more than one column {name!r}. Rename all but one.")

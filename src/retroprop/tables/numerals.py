@@ -35,9 +35,7 @@ def with_decimal_points(table: pd.DataFrame, decimal: str | None, *, point_is_us
     A cell such as `1,234` follows `decimal`, or else the clear cells of its column, or else those of the
     whole table. With none, `1.234` is taken as written if `point_is_usual`, and anything else is refused.
     """
-    numeric = [
-        name for name in table if sample(value_text(table[name])).str.fullmatch(_QUANTITY).mean() >= 0.5
-    ]
+    numeric = [name for name in table if sample(value_text(table[name])).str.fullmatch(_QUANTITY).mean() >= 0.5]
     marked = any(table[name].str.contains(rf"[,{_GROUPING}]\d").any() for name in numeric)
     if not marked and (decimal == "." or (decimal is None and point_is_usual)):
         return table
@@ -49,9 +47,7 @@ def with_decimal_points(table: pd.DataFrame, decimal: str | None, *, point_is_us
         text, fit = table[name], fits[name]
         marks = {decimal} if decimal else shown[name] or shown_anywhere
         if decimal and shown[name] - marks:
-            raise cell_error(
-                text, (fit["."] | fit[","]) & ~fit[decimal], f"contradicts --decimal {decimal!r}."
-            )
+            raise cell_error(text, (fit["."] | fit[","]) & ~fit[decimal], f"contradicts --decimal {decimal!r}.")
         if len(marks) != 1:
             usual = point_is_usual and "," not in shown[name]
             _refuse_ambiguous(text, fit["."] & fit[","] & text.str.contains("," if usual else "[.,]"))

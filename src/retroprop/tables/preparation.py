@@ -2,7 +2,7 @@
 
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -11,7 +11,7 @@ from retroprop.tables import limits
 from retroprop.tables.columns import Columns
 from retroprop.tables.encoding import Encoding
 
-Table = pd.DataFrame | np.ndarray  # an array holds only numbers, with NaN for missing ones
+Table: TypeAlias = pd.DataFrame | np.ndarray  # an array holds only numbers, with NaN for missing ones
 _NUMBERS_AT_ONCE = 2**20
 
 
@@ -58,9 +58,7 @@ class Parsed:
     def inputs(self, dtype: Any, ramps: bool = True, padding: int = 0) -> np.ndarray:
         """[rows, inputs], followed by `padding` columns of zeros."""
         width = self.encoding.width if ramps else self.encoding.plain_width
-        limits.check_limit(
-            len(self.numbers) * width, limits.MAX_ENCODED, "input values, once its columns are encoded"
-        )
+        limits.check_limit(len(self.numbers) * width, limits.MAX_ENCODED, "input values, once its columns are encoded")
         inputs = np.zeros((len(self.numbers), width + padding), dtype)
         for rows, chunk in self.chunks(dtype, ramps):
             inputs[rows, :width] = chunk

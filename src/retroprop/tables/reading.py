@@ -82,9 +82,7 @@ def _read_bytes(source: str | Path) -> bytes:
     return content
 
 
-def _read_delimited(
-    content: bytes, encoding: str | None, decimal: str | None, expected: Sequence[str]
-) -> pd.DataFrame:
+def _read_delimited(content: bytes, encoding: str | None, decimal: str | None, expected: Sequence[str]) -> pd.DataFrame:
     limits.check_limit(content.count(b"\n") - HEAD_ROWS, limits.MAX_ROWS, "rows")
     encoding = encoding or _detect_encoding(content)
     try:
@@ -107,9 +105,7 @@ def _detect_encoding(content: bytes) -> str:
     if encoding is None:
         raise ValueError("The file is not CSV, a workbook or Parquet. If it is text, give its --encoding.")
     if not encoding.lower().startswith(("utf", "ascii")):
-        warnings.warn(
-            f"The file is read as {encoding}. If letters look wrong, give --encoding.", stacklevel=2
-        )
+        warnings.warn(f"The file is read as {encoding}. If letters look wrong, give --encoding.", stacklevel=2)
     return encoding
 
 
@@ -142,14 +138,10 @@ def _split(lines: Iterator[str], separator: str) -> Iterator[Row]:
             last_good_line = reader.line_num
             yield [] if len(row) == 1 and row[0].startswith("```") else row  # a pasted code fence
     except csv.Error as error:
-        raise ValueError(
-            f"Line {last_good_line + 1} has an unclosed or misplaced quote ({error})."
-        ) from error
+        raise ValueError(f"Line {last_good_line + 1} has an unclosed or misplaced quote ({error}).") from error
 
 
-def _read_workbook(
-    content: bytes, sheet: str | None, decimal: str | None, expected: Sequence[str]
-) -> pd.DataFrame:
+def _read_workbook(content: bytes, sheet: str | None, decimal: str | None, expected: Sequence[str]) -> pd.DataFrame:
     try:
         if content.startswith(b"PK"):
             unpacked = sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist())
@@ -212,9 +204,7 @@ def _read_parquet(content: bytes) -> pd.DataFrame:
         file = pq.ParquetFile(pa.BufferReader(content))
         limits.check_shape(file.metadata.num_rows, file.metadata.num_columns)
         # Nullable integers keep the label 1 from becoming 1.0 beside a missing cell.
-        table = file.read().to_pandas(
-            types_mapper=lambda t: pd.Int64Dtype() if pa.types.is_signed_integer(t) else None
-        )
+        table = file.read().to_pandas(types_mapper=lambda t: pd.Int64Dtype() if pa.types.is_signed_integer(t) else None)
     except (pa.ArrowException, OSError) as error:
         raise ValueError(f"The Parquet file is damaged: {error}") from error
     if table.empty:

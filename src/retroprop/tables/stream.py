@@ -74,8 +74,6 @@ class Stream:
             options["row_weights"] = weights
         earlier: list[Any] = self.runs or [None] * len(estimator.net_.members)
         pairs = zip(estimator.net_.members, earlier, strict=True)
-        self.runs = [
-            train(net, x, targets.values, resume=run, progress=False, **options) for net, run in pairs
-        ]
+        self.runs = [train(net, x, targets.values, resume=run, progress=False, **options) for net, run in pairs]
         if any(run.status == "interrupted" for run in self.runs):
             raise KeyboardInterrupt

@@ -60,10 +60,7 @@ def _infer_task(cells: pd.Series, unit: str | None) -> tuple[Task, str]:
     if repeated and as_text(cells).str.match(r"0\d").any():
         return "classes", "its values are codes with leading zeros"
     if repeated and len(distinct) <= _FEW_VALUES:
-        return (
-            "classes",
-            "its values are labels" if words.any() else f"it has only {len(distinct)} whole numbers",
-        )
+        return ("classes", "its values are labels" if words.any() else f"it has only {len(distinct)} whole numbers")
     return "numbers", f"it has {len(distinct):,} different numbers"
 
 

@@ -81,16 +81,12 @@ class Audit(Observer):
         for first in np.linspace(0, job.rows - job.batch_rows, count).astype(int).tolist():
             rows = slice(first, first + job.batch_rows)
             batch = Examples(job.training.x[rows], job.training.y[rows])
-            row_weights = (
-                None if solo.population.row_weights is None else solo.population.row_weights[:, rows]
-            )
+            row_weights = None if solo.population.row_weights is None else solo.population.row_weights[:, rows]
             probing = replace(job, rule=_PROBE, training=batch, validation=None, shuffle=False, schedule=None)
             copy = Population.starting(weights[None].clone(), 1, Ledger(), row_weights)
             training = Training(choose_engine(probing, copy, solo.run.engine, 1).engine, copy)
             training.advance_to(1, threading.Event())
-            found.append(
-                torch.cat([g.flatten() for g in network.named(training.population().memory[0, 0]).values()])
-            )
+            found.append(torch.cat([g.flatten() for g in network.named(training.population().memory[0, 0]).values()]))
             by_autograd = ways.gradient(
                 network, job.loss, *batch, None if row_weights is None else row_weights[0], "autograd"
             )
@@ -102,9 +98,7 @@ class Audit(Observer):
         if job.rule != LEVENBERG_MARQUARDT:
             return math.nan  # random search uses no derivative
         x = sampled(job, job.training).x[:256]
-        return ways.relative_gap(
-            *([JACOBIANS[way](job.architecture, weights, x)] for way in (job.method, "autograd"))
-        )
+        return ways.relative_gap(*([JACOBIANS[way](job.architecture, weights, x)] for way in (job.method, "autograd")))
 
 
 def _gap_beyond_rounding(found: Tensor, expected: Tensor) -> float:

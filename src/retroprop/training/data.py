@@ -23,9 +23,7 @@ def checked_inputs(architecture: Architecture, x: Any, like: Tensor, name: str =
     if x.ndim < 2 and (inputs == 1 or x.numel() == inputs):
         x = x.reshape(-1, inputs)
     if x.ndim != 2 or x.shape[1] != inputs:
-        raise ValueError(
-            f"{name} has shape {tuple(x.shape)}, but this net's {inputs} inputs need (rows, {inputs})"
-        )
+        raise ValueError(f"{name} has shape {tuple(x.shape)}, but this net's {inputs} inputs need (rows, {inputs})")
     _check_finite(x, name)
     return x.contiguous()
 
@@ -69,31 +67,23 @@ def check_reachable(architecture: Architecture, loss: Loss, y: Tensor, name: str
     ):
         if least < low - _ROUNDING or most > high + _ROUNDING:
             stray_target = least if least < low - _ROUNDING else most
-            raise ValueError(
-                f"{name} holds the target {stray_target:g}, but {who} only {low:g} to {high:g}; {remedy}"
-            )
+            raise ValueError(f"{name} holds the target {stray_target:g}, but {who} only {low:g} to {high:g}; {remedy}")
 
 
-def checked_data(
-    architecture: Architecture, loss: Loss, x: Any, y: Any, validation: Any, like: Tensor
-) -> Data:
+def checked_data(architecture: Architecture, loss: Loss, x: Any, y: Any, validation: Any, like: Tensor) -> Data:
     """Rows to train on, and perhaps to validate on."""
     if validation is not None and not (isinstance(validation, tuple | list) and len(validation) == 2):
         raise ValueError("validation is a pair: (x, y)")
 
-    def checked(x: Any, y: Any, prefix: str) -> Examples:
+    def checked(prefix: str, x: Any, y: Any) -> Examples:
         examples = checked_examples(architecture, loss, x, y, like, prefix)
         check_reachable(architecture, loss, examples.y, f"{prefix}y")
         return examples
 
-    return Data(
-        checked(x, y, ""), None if validation is None else checked(*validation, prefix="the validation ")
-    )
+    return Data(checked("", x, y), None if validation is None else checked("the validation ", *validation))
 
 
-def checked_row_weights(
-    weights: Any, rows: int, per_member: bool = False, name: str = "row_weights"
-) -> Tensor | None:
+def checked_row_weights(weights: Any, rows: int, per_member: bool = False, name: str = "row_weights") -> Tensor | None:
     """[1, rows] or, `per_member`, [members, rows], in float64 on the CPU and not yet scaled."""
     if weights is None:
         return None
@@ -137,9 +127,7 @@ def _check_finite(values: Tensor, name: str) -> None:
 
 def _one_hot(labels: Tensor, classes: int, name: str) -> Tensor:
     if ((labels != labels.round()) | (labels < 0) | (labels >= classes)).any():
-        raise ValueError(
-            f"{name} must be class numbers from 0 to {classes - 1}, or have shape (rows, {classes})"
-        )
+        raise ValueError(f"{name} must be class numbers from 0 to {classes - 1}, or have shape (rows, {classes})")
     return labels.new_zeros(len(labels), classes).scatter_(1, labels.long()[:, None], 1.0)
 
 

@@ -60,9 +60,7 @@ class Job:
     shuffle_seed: int
     schedule: Callable | None
     population: bool = False  # whether the engine is laid out for many members, however many there are
-    padded: bool = (
-        True  # whether torch pads a population, so that its size cannot change a member's last bits
-    )
+    padded: bool = True  # whether torch pads a population, so that its size cannot change a member's last bits
     module: Network | None = None  # set if only the module's own forward can compute the net
 
     @property

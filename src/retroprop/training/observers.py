@@ -59,7 +59,8 @@ def _run(solos: Sequence[Solo], observers: Sequence[Observer], halt: threading.E
         looks = [(epoch // observer.every + 1) * observer.every for observer in observers if observer.every]
         epoch = min([*looks, solos[0].last_epoch])
         for solo in running:
-            solo.advance_to(epoch, halt, tick)
+            while solo.running and solo.run.epochs < epoch and not halt.is_set():
+                solo.advance_to(epoch, halt, tick)
         for observer in observers:
             if (
                 observer.every

@@ -19,9 +19,7 @@ def row_orders(seed: int | None, rows: int, epochs: range) -> np.ndarray:
     bits = np.random.PCG64(seed)
     if rows <= _MOST_ROWS_LISTED:
         picks = bits.advance(epochs.start).random_raw(len(epochs)) >> np.uint64(32)
-        return _all_orders(rows).take(
-            ((picks * np.uint64(math.factorial(rows))) >> np.uint64(32)).view(np.int64), 0
-        )
+        return _all_orders(rows).take(((picks * np.uint64(math.factorial(rows))) >> np.uint64(32)).view(np.int64), 0)
     # Sort random keys that carry the row's number in their low bits. Short keys sort faster, and serve
     # while they leave enough random bits to make ties rare.
     kind = np.dtype(np.uint32 if rows <= 2**11 else np.uint64)

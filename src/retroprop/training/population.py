@@ -40,10 +40,7 @@ class Population:
             weights.new_zeros(members, memory, weights.shape[1]),
             weights.clone(),
             torch.from_numpy(table),
-            *(
-                None if part is None else part.expand(members, -1)
-                for part in (row_weights, validation_weights)
-            ),
+            *(None if part is None else part.expand(members, -1) for part in (row_weights, validation_weights)),
         )
 
     def __len__(self) -> int:

@@ -7,6 +7,8 @@ from difflib import get_close_matches
 from numbers import Integral, Real
 from typing import Any
 
+import numpy as np
+
 from retroprop.formulas.losses import LOSSES, SQUARED, Loss
 from retroprop.formulas.schedules import Schedule
 from retroprop.formulas.step import Step, perceptron_loss
@@ -42,13 +44,9 @@ class Recipe:
     def __post_init__(self) -> None:
         check_method(self.method)
         if self.engine is not None and self.engine not in ENGINES[self.method]:
-            raise ValueError(
-                f"method={self.method!r} has the engines {ENGINES[self.method]}, not {self.engine!r}"
-            )
+            raise ValueError(f"method={self.method!r} has the engines {ENGINES[self.method]}, not {self.engine!r}")
         check_number("the learning rate lr", self.lr, "above 0", lambda lr: lr > 0)
-        check_number(
-            "momentum", self.momentum, "from 0 up to, but not, 1", lambda momentum: 0 <= momentum < 1
-        )
+        check_number("momentum", self.momentum, "from 0 up to, but not, 1", lambda momentum: 0 <= momentum < 1)
         check_number("weight_decay", self.weight_decay, "that is 0 or more", lambda decay: decay >= 0)
         if self.target_loss is not None:
             check_number("target_loss", self.target_loss, "or None", lambda _: True)
@@ -56,9 +54,7 @@ class Recipe:
         check_count("batch_size", self.batch_size, optional=True)
         check_count("patience", self.patience, optional=True)
         if self.schedule is not None and not callable(self.schedule):
-            raise ValueError(
-                f"schedule is a name, an rp.Schedule or a function of the epoch, not {self.schedule!r}"
-            )
+            raise ValueError(f"schedule is a name, an rp.Schedule or a function of the epoch, not {self.schedule!r}")
         self._check_optimizer()
 
     def _check_optimizer(self) -> None:
@@ -74,16 +70,11 @@ class Recipe:
             raise ValueError("optimizer='random' is for an rp.Perceptron")
 
     @classmethod
-    def of(
-        cls, architecture: Architecture, options: dict[str, Any], earlier: "Recipe | None" = None
-    ) -> "Recipe":
+    def of(cls, architecture: Architecture, options: dict[str, Any], earlier: "Recipe | None" = None) -> "Recipe":
         """The recipe for these options. The rest come from an `earlier` recipe, or are the defaults."""
         check_option_names(options, [field.name for field in fields(cls)])
-        given = {
-            name: value
-            for name, value in options.items()
-            if value is not None or name not in _NONE_IS_DEFAULT
-        }
+        given = {name: value for name, value in options.items() if value is not None or name not in _NONE_IS_DEFAULT}
+        given = {name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()}
         if "optimizer" in given:
             given["optimizer"] = find_optimizer(given["optimizer"])
         if "shuffle_seed" in given:
@@ -97,9 +88,7 @@ class Recipe:
         if earlier and given.get("optimizer", earlier.optimizer) == earlier.optimizer:
             recipe = replace(earlier, **given)
         elif earlier:
-            raise ValueError(
-                f"this run used {earlier.optimizer.name!r}; for another optimizer, leave resume= out"
-            )
+            raise ValueError(f"this run used {earlier.optimizer.name!r}; for another optimizer, leave resume= out")
         else:
             recipe = cls(**_defaults(architecture, given.get("optimizer", SGD)) | given)
         return replace(recipe, schedule=Schedule.over(schedule, recipe.epochs)) if schedule else recipe
@@ -144,8 +133,10 @@ def step_of(architecture: Architecture) -> Step | None:
 
 
 def find_optimizer(choice: Any) -> UpdateRule | Search:
-    if isinstance(choice, Search) or (isinstance(choice, str) and choice in SEARCHES):
-        return SEARCHES[getattr(choice, "name", choice)]
+    if isinstance(choice, Search):
+        return choice
+    if isinstance(choice, str) and choice in SEARCHES:
+        return SEARCHES[choice]
     try:
         return UPDATE_RULES.find(choice)
     except ValueError as error:
@@ -155,22 +146,16 @@ def find_optimizer(choice: Any) -> UpdateRule | Search:
 def find_loss(architecture: Architecture, choice: str | Loss | None) -> Loss:
     if step := step_of(architecture):
         if len(architecture.layers) > 1:
-            raise ValueError(
-                "a step has no slope to pass an error back through, so a step network cannot train"
-            )
+            raise ValueError("a step has no slope to pass an error back through, so a step network cannot train")
         if choice not in (None, "perceptron", perceptron_loss(step)):
             raise ValueError(f"a Perceptron learns by Rosenblatt's rule, and takes no loss={choice!r}")
         return perceptron_loss(step)
     loss, output = LOSSES.find(choice or SQUARED), architecture.output
     if loss.paired_with and output.name != "identity" and output != loss.paired_with:
         wanted = loss.paired_with.name
-        raise ValueError(
-            f"loss={loss.name!r} needs output={wanted!r} (or 'identity', for logits), not {output.name!r}"
-        )
+        raise ValueError(f"loss={loss.name!r} needs output={wanted!r} (or 'identity', for logits), not {output.name!r}")
     if (loss.paired_with or output).row_wise and architecture.sizes[-1] == 1:
-        raise ValueError(
-            "a softmax over one output is always 1; use a sigmoid with loss='binary_cross_entropy'"
-        )
+        raise ValueError("a softmax over one output is always 1; use a sigmoid with loss='binary_cross_entropy'")
     return loss
 
 
@@ -180,12 +165,7 @@ def check_method(method: str) -> None:
 
 
 def check_number(name: str, value: Any, wanted: str, holds: Callable[[float], bool]) -> None:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Real)
-        or not math.isfinite(value)
-        or not holds(float(value))
-    ):
+    if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value) or not holds(float(value)):
         raise ValueError(f"{name} must be a finite number {wanted}, not {value!r}")
 
 

@@ -69,11 +69,7 @@ class Run:
         return " ".join([self._ending(), *(f"Note: {note}." for note in self.notes)])
 
     def _ending(self) -> str:
-        best = (
-            ""
-            if self.best_epoch is None
-            else f" The net has the best weights, from epoch {self.best_epoch:,}."
-        )
+        best = "" if self.best_epoch is None else f" The net has the best weights, from epoch {self.best_epoch:,}."
         if self.status == "diverged":
             return (
                 f"Training diverged in epoch {self.epochs:,}: the loss or the weights left the finite numbers. "
@@ -81,11 +77,7 @@ class Run:
                 + (best or " The net has its last finite weights.")
             )
         if self.status == "finished" and self._separability:
-            cause = (
-                "The epochs ran out"
-                if self.separable is not False
-                else "The rows are not separable by a line"
-            )
+            cause = "The epochs ran out" if self.separable is not False else "The rows are not separable by a line"
             return f"{cause}: epoch {self.epochs:,} still met mistakes.{best}"
         verb = {"stopped": "Stopped early"}.get(self.status, self.status.capitalize())
         return f"{verb} after {self.epochs:,} epochs, at a loss of {self.loss:.4g}.{best}"

@@ -39,8 +39,7 @@ def make_job(architecture: Architecture, recipe: Recipe, data: Data, population:
         data.training,
         data.training if on_training_rows else data.validation,
         batch_rows,
-        recipe.shuffle
-        and (batch_rows < rows or recipe.optimizer.name == "random"),  # a full batch has no order
+        recipe.shuffle and (batch_rows < rows or recipe.optimizer.name == "random"),  # a full batch has no order
         recipe.shuffle_seed,
         recipe.schedule,
         population and isinstance(rule, UpdateRule),

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from retroprop.backprop.ways import mode_for
+from retroprop.backprop.ways import gradient, mode_for
 from retroprop.formulas.stopping import COLUMN, DIVERGED, RUNNING, STATUS_NAMES, Ledger
 from retroprop.networks.inspection import Network
 from retroprop.training.engines.choice import choose_engine
@@ -67,9 +67,7 @@ class Solo:
     @property
     def running(self) -> bool:
         training = self.training
-        return bool(
-            training and training.running and training.epoch < self.last_epoch and not self._stop_requested
-        )
+        return bool(training and training.running and training.epoch < self.last_epoch and not self._stop_requested)
 
     def request_stop(self) -> None:
         self._stop_requested = True
@@ -87,6 +85,26 @@ class Solo:
         diverged = self.population.column("status")[0] == DIVERGED
         self.network.write((self.population.kept if diverged else self.population.weights)[0])
         self._mark_checkpoint()
+        if step_of(self.job.architecture) and self.run.loss == 0 and not self.training.running:
+            self._confirm_perceptron()
+
+    def _confirm_perceptron(self) -> None:
+        """A sum within rounding of the tie may fall on the other side when the module adds it up.
+
+        That is a mistake like any other, so the rule corrects it and the run goes on.
+        """
+        assert self.training
+        job, weights = self.job, self.population.row_weights
+        gradients = gradient(self.network, job.loss, *job.training, None if weights is None else weights[0], job.method)
+        if not any(part.any() for part in gradients.values()):
+            return
+        for name, part in self.network.named(self.population.weights[0]).items():
+            part -= self.recipe.lr * job.rows * gradients[name]
+        self.population.column("status")[0], self.run.losses[-1] = RUNNING, 1 / job.rows
+        self.population.column("best_loss")[0] = math.inf
+        self._earlier_seconds, self._batch = self.run.seconds, 0
+        self.training = Training(self.training.engine, self.population, self.run.epochs)
+        self.network.write(self.population.weights[0])
 
     def _mark_checkpoint(self) -> None:
         running = self.population.column("status")[0] == RUNNING
@@ -115,7 +133,7 @@ class Solo:
             run.status = "stopped" if self._stop_requested else "interrupted"
         else:
             run.status = "finished"
-        if ledger.keeps_best and ledger.best_epoch:
+        if ledger.keeps_best and ledger.best_epoch and run.loss != 0:
             run.best_epoch = int(ledger.best_epoch)
         self.network.write(final_weights(self.population))
         self._mark_checkpoint()
@@ -162,8 +180,7 @@ class Solo:
             if any(torch.equal(weights.to(fresh.weights), fresh.weights[0]) for weights in as_left):
                 fresh.weights.copy_(before.weights)
                 same_goal = (
-                    earlier.recipe.loss == self.recipe.loss
-                    and checkpoint.validation_digest == self._validation_digest
+                    earlier.recipe.loss == self.recipe.loss and checkpoint.validation_digest == self._validation_digest
                 )
                 if same_goal and before.column("keeps_best")[0]:
                     fresh.kept.copy_(before.kept)
@@ -179,15 +196,11 @@ class Solo:
         if not self.data.validation or keeps_pocket(self.job.architecture, self.data):
             return 0
         x, y = (part.cpu().numpy() for part in self.data.validation)
-        return zlib.crc32(x, zlib.crc32(y))
+        return zlib.crc32(x.data, zlib.crc32(y.data))
 
 
 def final_weights(population: Population) -> Tensor:
     """What a run leaves in its net: the kept weights, or an interrupted epoch's if they are sound."""
     ledger, weights = Ledger(*population.ledger[0].tolist()), population.weights[0]
     has_best = ledger.keeps_best and ledger.best_epoch
-    return (
-        weights
-        if ledger.status == RUNNING and not has_best and weights.isfinite().all()
-        else population.kept[0]
-    )
+    return weights if ledger.status == RUNNING and not has_best and weights.isfinite().all() else population.kept[0]

@@ -58,9 +58,7 @@ def _examine(subject: Subject, flat: Tensor) -> tuple[GradientReport, bool]:
     places = subject.parts(torch.arange(len(flat), device=flat.device))
     judged = []
     for name, expected in by_autograd.items():
-        rounding = (
-            1e-14 * max(1, abs(loss)) * reach + 10 * (shaken[name] - expected).abs().nan_to_num().max().item()
-        )
+        rounding = 1e-14 * max(1, abs(loss)) * reach + 10 * (shaken[name] - expected).abs().nan_to_num().max().item()
         differences = _Differences(subject, flat, places[name], loss, reach)
         judged.append(_judge(name, by_hand[name] if by_hand else None, expected, rounding, differences))
     entries, findings = [found.entry for found in judged], subject.findings(flat)
@@ -79,9 +77,7 @@ def _examine(subject: Subject, flat: Tensor) -> tuple[GradientReport, bool]:
     else:
         conclusive = all(told)
     if not conclusive:
-        remarks += (
-            "A gradient that is zero, or lost in rounding, proves nothing: try other rows or smaller weights.",
-        )
+        remarks += ("A gradient that is zero, or lost in rounding, proves nothing: try other rows or smaller weights.",)
     return GradientReport(PASS if conclusive else INCONCLUSIVE, entries, None, remarks), kinked
 
 
@@ -115,17 +111,13 @@ class _Judged(NamedTuple):
     doubtful: bool  # finite differences found a kink, or disagree in a way that one could explain
 
 
-def _judge(
-    name: str, hand: Tensor | None, autograd: Tensor, rounding: float, differences: _Differences
-) -> _Judged:
+def _judge(name: str, hand: Tensor | None, autograd: Tensor, rounding: float, differences: _Differences) -> _Judged:
     expected = autograd.flatten()
     given = expected if hand is None else hand.flatten()
     size = torch.maximum(given.abs(), expected.abs()).nan_to_num(0, 0).max().item()
     apart = (given - expected).abs().nan_to_num(math.inf)
     hand_differs = apart.max().item() > TOLERANCE * size + rounding
-    spaced = torch.linspace(
-        0, len(apart) - 1, min(len(apart), differences.affordable()), dtype=torch.float64
-    ).long()
+    spaced = torch.linspace(0, len(apart) - 1, min(len(apart), differences.affordable()), dtype=torch.float64).long()
     entries = torch.cat([apart.argmax()[None], expected.abs().argmax()[None], spaced.to(apart.device)])
     numeric, jump, noise = differences.slopes(entries)
     size = max(size, (numeric.abs() - noise).nan_to_num(0, 0).max().item())
@@ -134,9 +126,7 @@ def _judge(
     numeric_differs = bool(excess.max() > 0)
     # A smooth function's jump shrinks with the step, and a kink's does not.
     jumps = jump > RESOLUTION * size + noise
-    kinked = bool(jumps.any()) and bool(
-        (differences.slopes(entries[jumps], 0.25)[1] > 0.6 * jump[jumps]).any()
-    )
+    kinked = bool(jumps.any()) and bool((differences.slopes(entries[jumps], 0.25)[1] > 0.6 * jump[jumps]).any())
     blind = RESOLUTION * size <= (noise.min().item() if hand is None else rounding)
     verdict = FAIL if hand_differs or numeric_differs else KINK if kinked else INCONCLUSIVE if blind else PASS
     shown = int(excess.argmax()) if (numeric_differs or hand is None) and not hand_differs else 0

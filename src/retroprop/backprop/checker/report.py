@@ -39,11 +39,9 @@ class GradientReport:
         return self.ok
 
     def __repr__(self) -> str:
-        rows = [("parameter", "verdict", "gap", "index", "delta", "autograd", "numeric")]
+        rows: list[tuple[str, ...]] = [("parameter", "verdict", "gap", "index", "delta", "autograd", "numeric")]
         for name, verdict, gap, place, *values in self.entries:
-            rows.append(
-                (name, verdict, f"{gap:.0e}", ",".join(map(str, place)), *(f"{v:.5e}" for v in values))
-            )  # type: ignore[arg-type]
+            rows.append((name, verdict, f"{gap:.0e}", ",".join(map(str, place)), *(f"{v:.5e}" for v in values)))
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
         lines.append(f"Verdict: {self.verdict}.")

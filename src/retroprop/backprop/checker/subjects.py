@@ -71,8 +71,7 @@ class NetSubject(Subject):
     def gradients(self, flat: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         self.move_to(flat)
         by_hand, by_autograd = (
-            ways.gradient(self.network, self.loss, self.x, self.y, self.row_weights, way)
-            for way in ways.METHODS
+            ways.gradient(self.network, self.loss, self.x, self.y, self.row_weights, way) for way in ways.METHODS
         )
         return by_hand, by_autograd
 
@@ -85,17 +84,13 @@ class ModuleSubject(Subject):
 
     hand_name = "the hand-written gradient function"
 
-    def __init__(
-        self, module: nn.Module, objective: Callable, x: Any, y: Any, gradient: Callable | None
-    ) -> None:
+    def __init__(self, module: nn.Module, objective: Callable, x: Any, y: Any, gradient: Callable | None) -> None:
         super().__init__(module, x)
         self.objective, self.y, self.gradient = objective, y, gradient
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             first, second = self.losses(self.start.expand(2, -1))
         if first != second and first.isfinite():
-            raise ValueError(
-                "this module answers differently each time; with dropout, call module.eval() first"
-            )
+            raise ValueError("this module answers differently each time; with dropout, call module.eval() first")
 
     def losses(self, points: Tensor) -> Tensor:
         losses = []
@@ -115,11 +110,7 @@ class ModuleSubject(Subject):
         with torch.enable_grad():
             leaves = [self.parameters[name] for name in self.trained]
             by_autograd = dict(
-                zip(
-                    self.trained,
-                    torch.autograd.grad(self._loss(), leaves, materialize_grads=True),
-                    strict=True,
-                )
+                zip(self.trained, torch.autograd.grad(self._loss(), leaves, materialize_grads=True), strict=True)
             )
         if self.gradient is None:
             return None, by_autograd

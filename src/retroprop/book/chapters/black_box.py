@@ -51,9 +51,7 @@ def teach(lesson: Lesson) -> None:
     x, y = (part.to(lesson.device) for part in datasets.black_box())
     inputs, outputs = Scale(x), Scale(y)
     rows = (inputs(x), outputs(y))
-    trial = lesson.compare(
-        lesson.mlp(), rows, lambda net: _answers_right(InOwnUnits(net, inputs, outputs), x, y)
-    )
+    trial = lesson.compare(lesson.mlp(), rows, lambda net: _answers_right(InOwnUnits(net, inputs, outputs), x, y))
     lesson.result.net = box = InOwnUnits(trial.net, inputs, outputs)
     table = [(listed(row), listed(wanted), listed(box(row), ".3f")) for row, wanted in zip(x, y, strict=True)]
     lesson.tabulate(("inputs", "the book's outputs", "the net's"), table, 2)

@@ -14,8 +14,7 @@ _RESTARTS = 10
 
 def teach(lesson: Lesson) -> None:
     lesson.say(
-        "The parabola is 5x² − 7x − 13. "
-        "The curve with several minima is 0.1x⁶ + 0.6x⁵ − 0.7x⁴ − 6x³ + 2x² + 2x + 1."
+        "The parabola is 5x² − 7x − 13. The curve with several minima is 0.1x⁶ + 0.6x⁵ − 0.7x⁴ − 6x³ + 2x² + 2x + 1."
     )
     gaps: list[float] = []
     _searches(lesson)

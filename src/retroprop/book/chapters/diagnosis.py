@@ -27,8 +27,6 @@ def _diagnose(lesson: Lesson, split: datasets.Split) -> None:
     lesson.tabulate(("rows", "right", "error"), table, 2)
     classes = split.test[1][:, 0]
     guessed = (classes == classes.mode().values).double().mean().item()
-    outcome = (
-        f"{trial.mark.value:.1%} of the test rows are right, against {guessed:.1%} for the commoner answer"
-    )
+    outcome = f"{trial.mark.value:.1%} of the test rows are right, against {guessed:.1%} for the commoner answer"
     lesson.verdict(trial.mark.value > guessed, outcome)
     lesson.draw_training(trial)

@@ -32,6 +32,4 @@ def teach(lesson: Lesson) -> None:
 def _exact_functions(lesson: Lesson) -> int:
     x, _ = datasets.truth_table(max, inputs=3)
     tables = (x.new_tensor(answers)[:, None] for answers in product((1, 0), repeat=len(x)))
-    return sum(
-        mark(StepNetwork.from_truth_table(x, y, **lesson.placement), (x, y)).value == 1 for y in tables
-    )
+    return sum(mark(StepNetwork.from_truth_table(x, y, **lesson.placement), (x, y)).value == 1 for y in tables)

@@ -65,9 +65,7 @@ def fitted_series(
     return figure
 
 
-def descent_paths(
-    f: Callable, traces: Any, *, title: str = "Paths to a minimum", ax: Axes | None = None
-) -> Figure:
+def descent_paths(f: Callable, traces: Any, *, title: str = "Paths to a minimum", ax: Axes | None = None) -> Figure:
     """A trace of `rp.minimum`, or a list or dict of them, on f's curve, or contours in two variables."""
     if not isinstance(traces, Mapping):
         listed = traces if isinstance(traces, list | tuple) else [traces]

@@ -35,9 +35,7 @@ def network(net: nn.Module, *, title: str = "The network and its weights") -> Fi
     found = inspect(net)
     sizes, layers = found.architecture.sizes, found.architecture.with_weights(found.read())
     if max(sizes) > _MOST_NEURONS:
-        raise ValueError(
-            f"a {sizes_text(sizes)} net is too wide to draw: the limit is {_MOST_NEURONS} a layer"
-        )
+        raise ValueError(f"a {sizes_text(sizes)} net is too wide to draw: the limit is {_MOST_NEURONS} a layer")
     figure = Picture(max(2.7 * len(layers) + 1, 6), min(1.05 * max(sizes), 0.5 * max(sizes) + 3) + 1.3)
     ax = figure.subplots()
     places = [np.column_stack([np.full(n, k), (n - 1) / 2 - np.arange(n)]) for k, n in enumerate(sizes)]
@@ -45,9 +43,7 @@ def network(net: nn.Module, *, title: str = "The network and its weights") -> Fi
     _draw_neurons(ax, places[0], [f"x{j + 1}" for j in range(sizes[0])])
     for k, (w, u, _) in enumerate(layers):
         _draw_weights(ax, places[k], places[k + 1], array(w), largest)
-        _draw_neurons(
-            ax, places[k + 1], [""] * len(w) if u is None else [_signed(value) for value in array(u)]
-        )
+        _draw_neurons(ax, places[k + 1], [""] * len(w) if u is None else [_signed(value) for value in array(u)])
     ax.set_xticks(range(len(sizes)), [f"layer {k + 1}" for k in range(len(sizes))])
     ax.set(xlim=(-0.2, len(layers) + 0.2), ylim=(-max(sizes) / 2, max(sizes) / 2), yticks=[], frame_on=False)
     ax.tick_params(length=0)

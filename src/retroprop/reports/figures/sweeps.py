@@ -43,7 +43,7 @@ def heat_map(cells: pd.DataFrame, what: str) -> Figure:
         axis.set_label_text(str(labels.name))
     if max(values.shape) <= _MOST_TICKS:
         for (row, column), value in np.ma.ndenumerate(values):
-            colour = "white" if image.norm(value) < 0.6 else "black"
+            colour = "white" if np.asarray(image.norm(value)) < 0.6 else "black"
             ax.text(
                 column,
                 row,

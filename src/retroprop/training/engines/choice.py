@@ -51,9 +51,7 @@ def engine_name(job: Job, requested: str | None, epochs: int) -> str:
     if job.method == "delta":
         return "kernel" if on_cpu else "matrix"
     # An eager update of a typical population costs several of one net's.
-    long = (
-        epochs * -(-job.rows // job.batch_rows) * (5 if job.population else 1) >= UPDATES_THAT_REPAY_COMPILING
-    )
+    long = epochs * -(-job.rows // job.batch_rows) * (5 if job.population else 1) >= UPDATES_THAT_REPAY_COMPILING
     small = job.batch_rows * job.architecture.weight_count <= _MOST_WORK_WORTH_COMPILING
     return "compiled" if on_cpu and long and small and job.padded and not job.module else "eager"
 

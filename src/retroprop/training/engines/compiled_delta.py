@@ -43,9 +43,7 @@ class KernelEngine(Engine):
         self.lanes = self.plan.lanes
         self.batching = Batching.of(job.rows, job.batch_rows, self.plan.piece_rows)
         self.updates_per_second = 1e9 / ((job.architecture.weight_count + 200) * self.batching.piece_rows)
-        most_threads = min(
-            torch.get_num_threads(), self.plan.parts or self.batching.piece_rows // _ROWS_PER_THREAD
-        )
+        most_threads = min(torch.get_num_threads(), self.plan.parts or self.batching.piece_rows // _ROWS_PER_THREAD)
         self.threads = max(1, most_threads) if self.plan.team else 1
         self._team: ThreadPoolExecutor | None = None
 
@@ -81,11 +79,7 @@ class KernelEngine(Engine):
         epochs_before = 0 if self.job.population else int(self.column("epochs")[0])
         history = np.empty((1 if self.job.population else len(stretch.rate_factors), 2))
         stride = self.job.rows if len(stretch.order) > 1 else 0
-        integers = self.integers | {
-            "first_piece": stretch.first,
-            "last_piece": stretch.last,
-            "order_stride": stride,
-        }
+        integers = self.integers | {"first_piece": stretch.first, "last_piece": stretch.last, "order_stride": stride}
         fresh = {"history": history, "order": stretch.order, "rate_factors": stretch.rate_factors}
         (self._launch_on_gpu if self.plan.cuda else self._launch)(fresh, integers)
         return history[: 0 if self.job.population else int(self.column("epochs")[0]) - epochs_before]
@@ -130,11 +124,7 @@ class KernelEngine(Engine):
         sections = sections.permute(0, 3, 1, 2).flatten(0, 1)
         ledger = self.arrays["ledger"].mT.flatten(0, 1).to("cpu", copy=True)
         return replace(
-            self.population,
-            weights=sections[:, 0],
-            memory=sections[:, 1:-1],
-            kept=sections[:, -1],
-            ledger=ledger,
+            self.population, weights=sections[:, 0], memory=sections[:, 1:-1], kept=sections[:, -1], ledger=ledger
         )
 
     def _to_lanes(self, table: Tensor) -> Tensor:

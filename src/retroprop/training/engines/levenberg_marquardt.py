@@ -81,6 +81,4 @@ class LevenbergMarquardtEngine(WalkingEngine):
 
     def _loss_at(self, flat: Tensor) -> float:
         layers = self.job.architecture.with_weights(flat)
-        return float(
-            summed_loss(self.job, lambda x: autograd.forward(layers, x), self.job.training, self.row_weights)
-        )
+        return float(summed_loss(self.job, lambda x: autograd.forward(layers, x), self.job.training, self.row_weights))

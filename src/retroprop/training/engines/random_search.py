@@ -37,6 +37,4 @@ class RandomSearchEngine(WalkingEngine):
         seed ^= int(self.entries[COLUMN.updates])
         first, second = uniform_draws(np.array([seed]), 2 * len(self.weights)).reshape(2, -1)
         drawn = torch.from_numpy(first - second).to(self.weights)
-        self.weights.copy_(
-            drawn if self.trainable is None else torch.where(self.trainable, drawn, self.weights)
-        )
+        self.weights.copy_(drawn if self.trainable is None else torch.where(self.trainable, drawn, self.weights))

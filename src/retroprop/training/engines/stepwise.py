@@ -38,9 +38,7 @@ class StepwiseEngine(WalkingEngine):
     def load(self, population: Population) -> None:
         super().load(population)
         self.gradient = torch.zeros_like(self.weights)
-        self._parameters, self._gradients = (
-            self._trained_parts(flat) for flat in (self.weights, self.gradient)
-        )
+        self._parameters, self._gradients = (self._trained_parts(flat) for flat in (self.weights, self.gradient))
         self._settings = Settings(*map(self._setting, ("lr", "momentum", "weight_decay", "updates")))
         self._factor = 1.0
         self._shares: dict[int, Tensor] = {}
@@ -56,9 +54,7 @@ class StepwiseEngine(WalkingEngine):
         if factor != self._factor:
             self._factor, self._shares = factor, {}
             self._settings = self._settings._replace(lr=self._setting("lr", factor))
-        step: Any = (
-            self._whole_batch if self.batching.pieces_per_batch == 1 and weights is None else self._piece
-        )
+        step: Any = self._whole_batch if self.batching.pieces_per_batch == 1 and weights is None else self._piece
         if len(pieces) == 1:
             terms = step(x, y, weights, pieces[0])
         else:
@@ -130,10 +126,7 @@ class EagerEngine(StepwiseEngine):
             return
         parts = zip(self._laid_out(unflatten(self.weights, job.shapes)), job.trainable, strict=True)
         leaves = [part.detach().requires_grad_(trains) for part, trains in parts]
-        self._leaves, self.layers = (
-            list(compress(leaves, job.trainable)),
-            job.architecture.with_parameters(leaves),
-        )
+        self._leaves, self.layers = (list(compress(leaves, job.trainable)), job.architecture.with_parameters(leaves))
 
     def _laid_out(self, parts: list[Tensor]) -> list[Tensor]:
         return laid_out.lay_out(parts, self.job.population, self.side_by_side)
@@ -149,6 +142,4 @@ class EagerEngine(StepwiseEngine):
 
     def backpropagate(self, x: Tensor, y: Tensor, share: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
         s, a = self.forward(x)
-        return autograd.backpropagate(
-            self._leaves, self.job.loss, s, a, y, share, some_unused=bool(self.job.module)
-        )
+        return autograd.backpropagate(self._leaves, self.job.loss, s, a, y, share, some_unused=bool(self.job.module))

@@ -1,7 +1,6 @@
 """What the engines that work on torch tensors share. Tensors have a leading axis of members, or none."""
 
 import math
-from abc import abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any
@@ -10,11 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from retroprop.backprop import autograd
-from retroprop.formulas.batching import Batching, Piece
-from retroprop.formulas.stopping import COLUMN, RUNNING, Ledger, judge
+from retroprop.formulas.batching import Batching
+from retroprop.formulas.stopping import COLUMN
 from retroprop.formulas.updates import Settings
-from retroprop.training.engines.base import Engine, Stretch
+from retroprop.training.engines.base import Engine
 from retroprop.training.job import Examples, Job
 from retroprop.training.population import Population
 
@@ -54,7 +52,8 @@ def summed_loss(job: Job, forward: Callable, examples: Examples, weights: Tensor
     total: Any = 0.0
     for first in range(0, len(examples.x), limit := piece_limit(job)):
         rows = slice(first, first + limit)
-        terms = job.loss.reported_terms(*forward(examples.x[rows]), examples.y[rows])
+        s, a = forward(examples.x[rows])
+        terms = job.loss.reported_terms(s, a, examples.y[rows])
         losses = row_losses(terms, None if weights is None else weights[..., rows])
         total = total + losses.to("cpu", torch.float64).cumsum(-1)[..., -1]  # in order, whatever the layout
     return total
@@ -94,6 +93,4 @@ class TensorEngine(Engine):
         weights, kept, *memory = (part.reshape(shape) for part in (self.weights, self.kept, *self.memory))
         stacked = torch.stack(memory, 1) if memory else self.population.memory
         ledger = torch.from_numpy(np.column_stack(self.entries))
-        return replace(
-            self.population, weights=weights.clone(), memory=stacked, kept=kept.clone(), ledger=ledger
-        )
+        return replace(self.population, weights=weights.clone(), memory=stacked, kept=kept.clone(), ledger=ledger)

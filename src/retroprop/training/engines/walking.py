@@ -85,12 +85,8 @@ class WalkingEngine(TensorEngine):
     def _close_members_epoch(self) -> bool:
         finite = (self.weights * 0).sum(-1).cpu().numpy() == 0
         with np.errstate(all="ignore"):
-            keep = self._judge(
-                finite, self._validation_sum().numpy() if self.job.validation else None, np.where
-            )
-        torch.where(
-            torch.from_numpy(keep).to(self.job.device)[:, None], self.weights, self.kept, out=self.kept
-        )
+            keep = self._judge(finite, self._validation_sum().numpy() if self.job.validation else None, np.where)
+        torch.where(torch.from_numpy(keep).to(self.job.device)[:, None], self.weights, self.kept, out=self.kept)
         return bool((self.entries[COLUMN.status] == RUNNING).any())
 
     def _judge(self, finite: Any, validation_sum: Any, where: Callable) -> Any:

@@ -102,14 +102,10 @@ class Block:
         name = measures.score_name(coding)
         scores = {name: self._score(weights, training, coding, None if held_out is None else ~held_out)}
         if self.data.validates:
-            scores[f"validation_{name}"] = self._score(
-                weights, self.data.validation or training, coding, held_out
-            )
+            scores[f"validation_{name}"] = self._score(weights, self.data.validation or training, coding, held_out)
         return scores
 
-    def _score(
-        self, weights: Tensor, examples: Examples, coding: tuple | None, counted: Tensor | None
-    ) -> np.ndarray:
+    def _score(self, weights: Tensor, examples: Examples, coding: tuple | None, counted: Tensor | None) -> np.ndarray:
         job, architecture = self.job, self.job.architecture
         x, y = measures.sampled(job, examples)
         if counted is not None:
@@ -117,9 +113,7 @@ class Block:
         narrow = job.side_by_side and len(x) <= 16
         # Groups of one size round alike, so a member's score does not depend on how many others there are.
         group = 1 if not narrow else MEMBERS_PER_GROUP * 16
-        group = max(
-            group, min(MEMBERS_PER_GROUP, _SCORED_NUMBERS // (len(x) * architecture.weight_count) // 8 * 8)
-        )
+        group = max(group, min(MEMBERS_PER_GROUP, _SCORED_NUMBERS // (len(x) * architecture.weight_count) // 8 * 8))
         scores = []
         for first in range(0, len(weights), group):
             members = torch.arange(first, first + group).clamp(max=len(weights) - 1)
@@ -127,8 +121,6 @@ class Block:
             parameters = laid_out.lay_out(unflatten(chosen, architecture.shapes), True, narrow)
             _, a = laid_out.forward(architecture.with_parameters(parameters), x, narrow)
             scores.append(
-                measures.scores(
-                    architecture, job.loss, a, y, coding, None if counted is None else counted[members]
-                )
+                measures.scores(architecture, job.loss, a, y, coding, None if counted is None else counted[members])
             )
         return torch.cat(scores)[: len(weights)].numpy()

@@ -18,7 +18,7 @@ def quantile_curves(harvest: Harvest, quantiles: Sequence[float]) -> dict[int, n
     """By the number of the setting."""
     by_setting: dict[int, list[np.ndarray]] = {}
     for member, curve in harvest.curves.items():
-        by_setting.setdefault(member // harvest.grid.replicates.count, []).append(curve)
+        by_setting.setdefault(member // harvest.grid.replicates.size, []).append(curve)
     return {number: quantiles_of(by_setting[number], quantiles) for number in sorted(by_setting)}
 
 

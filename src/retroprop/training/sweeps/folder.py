@@ -24,9 +24,7 @@ class BlockFolder:
         self.path = Path(path).expanduser()
         self.path.mkdir(parents=True, exist_ok=True)
         manifest = self.path / "sweep.json"
-        content = json.dumps(
-            {"format": "retroprop sweep", "version": _VERSION, "fingerprint": _fingerprint(grid)}
-        )
+        content = json.dumps({"format": "retroprop sweep", "version": _VERSION, "fingerprint": _fingerprint(grid)})
         if not manifest.exists():
             write_atomically(manifest, content.encode())
         elif manifest.read_bytes() != content.encode():
@@ -55,7 +53,7 @@ class BlockFolder:
 
 
 def _fingerprint(grid: Grid) -> str:
-    digest = hashlib.sha256(repr((grid.init, grid.replicates.count)).encode())
+    digest = hashlib.sha256(repr((grid.init, grid.replicates.size)).encode())
     arrays = [*grid.replicates[1:], *grid.data.training, *(grid.data.validation or ())]
     for setting in grid.settings:
         recipe = setting.recipe
@@ -82,9 +80,7 @@ def _behaviour(job: Job) -> list[torch.Tensor]:
     for layer in job.architecture.layers:
         values.append(a := layer.activation.value(s))
         values += [layer.activation.pass_back(s, a, y)] if job.method == "delta" else []
-    values += [job.loss.value(y.flip(1), y)] + (
-        [job.loss.slope(y.flip(1), y)] if job.method == "delta" else []
-    )
+    values += [job.loss.value(y.flip(1), y)] + ([job.loss.slope(y.flip(1), y)] if job.method == "delta" else [])
     if isinstance(job.rule, UpdateRule):
         values += job.rule.apply(s, y - 0.5, Settings(*y[0, 1:5]), *[y] * job.rule.memory)
     return [torch.as_tensor(value).float() for value in values]  # float32 hides another CPU's last bits

@@ -35,7 +35,7 @@ class Setting(NamedTuple):
 class Replicates(NamedTuple):
     """What differs between the members of one setting. Each part has one entry a replicate, or one for all."""
 
-    count: int
+    size: int
     seeds: np.ndarray
     starts: Tensor | None = None
     row_weights: Tensor | None = None
@@ -44,7 +44,7 @@ class Replicates(NamedTuple):
 
 @dataclass
 class Grid:
-    """Member i is replicate i % count of setting i // count."""
+    """Member i is replicate i % size of setting i // size."""
 
     settings: list[Setting]
     replicates: Replicates
@@ -53,7 +53,7 @@ class Grid:
     scored: bool = True
 
     def __len__(self) -> int:
-        return len(self.settings) * self.replicates.count
+        return len(self.settings) * self.replicates.size
 
     @cached_property
     def curve_epochs(self) -> np.ndarray:
@@ -62,28 +62,24 @@ class Grid:
 
     def has_curve(self, members: np.ndarray) -> np.ndarray:
         """Loss curves are kept for an even sample of the members, so that they never outweigh the weights."""
-        setting, replicate = np.divmod(members, self.replicates.count)
-        replicate_step = min(self.replicates.count, math.ceil(len(self) / _MOST_CURVES))
-        return (replicate % replicate_step == 0) & (
-            setting % math.ceil(len(self.settings) / _MOST_CURVES) == 0
-        )
+        setting, replicate = np.divmod(members, self.replicates.size)
+        replicate_step = min(self.replicates.size, math.ceil(len(self) / _MOST_CURVES))
+        return (replicate % replicate_step == 0) & (setting % math.ceil(len(self.settings) / _MOST_CURVES) == 0)
 
     def members_of_blocks(self) -> Iterator[np.ndarray]:
         groups: dict[int, list[int]] = {}
         for number, setting in enumerate(self.settings):
             groups.setdefault(id(setting.job), []).append(number)
         for numbers in map(np.array, groups.values()):
-            total = len(numbers) * self.replicates.count
+            total = len(numbers) * self.replicates.size
             size = self._block_size(self.settings[numbers[0]], total)
             for first in range(0, total, size):
-                place, replicate = np.divmod(
-                    np.arange(first, min(first + size, total)), self.replicates.count
-                )
-                yield numbers[place] * self.replicates.count + replicate
+                place, replicate = np.divmod(np.arange(first, min(first + size, total)), self.replicates.size)
+                yield numbers[place] * self.replicates.size + replicate
 
     def block(self, members: np.ndarray, has_curve: np.ndarray | None = None) -> Block:
         """These members, which must share a job, with all that a worker needs to train them."""
-        numbers, replicates = np.divmod(members, self.replicates.count)
+        numbers, replicates = np.divmod(members, self.replicates.size)
         distinct, places = np.unique(numbers, return_inverse=True)
         chosen = [self.settings[number] for number in distinct]
         own = {name: np.array([setting.labels[name] for setting in chosen])[places] for name in NUMBER_AXES}

@@ -1,6 +1,6 @@
 """Hands a sweep's blocks to joblib, and gathers what comes back."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Generator
 from contextlib import ExitStack, closing
 from dataclasses import dataclass, field
 from functools import partial
@@ -28,12 +28,10 @@ class Harvest:
     done: int = 0
 
     def add(self, outcome: Outcome) -> None:
-        members, count = outcome.members, self.grid.replicates.count
+        members, count = outcome.members, self.grid.replicates.size
         for name, values in outcome.columns.items():
             if name not in self.columns:
-                self.columns[name] = np.full(
-                    len(self.grid), np.nan if values.dtype.kind == "f" else 0, values.dtype
-                )
+                self.columns[name] = np.full(len(self.grid), np.nan if values.dtype.kind == "f" else 0, values.dtype)
             self.columns[name][members] = values
         settings, firsts = np.unique(members // count, return_index=True)
         for setting, first, last in zip(settings.tolist(), firsts, [*firsts[1:], len(members)], strict=True):
@@ -66,10 +64,7 @@ def run_grid(
             gather(stored)
         else:
             waiting[int(members[0])] = members
-    with (
-        ctrl_c_sets(halt),
-        closing(_outcomes(grid, list(waiting.values()), halt, n_jobs, scheduler)) as outcomes,
-    ):  # type: ignore[type-var]
+    with ctrl_c_sets(halt), closing(_outcomes(grid, list(waiting.values()), halt, n_jobs, scheduler)) as outcomes:
         for outcome in outcomes:
             if folder and outcome.complete:
                 folder.save(outcome)
@@ -82,7 +77,7 @@ def run_grid(
 
 def _outcomes(
     grid: Grid, blocks: list[np.ndarray], halt: Halt, n_jobs: int | None, scheduler: str | None
-) -> Iterator[Outcome]:
+) -> Generator[Outcome, None, None]:
     with ExitStack() as stack:
         if scheduler:
             if not find_spec("distributed"):
@@ -96,23 +91,14 @@ def _outcomes(
         if backend.__class__.__name__ == "ThreadingBackend" and not _frees_the_interpreter(grid):
             n_jobs = 1
         # The block rides inside the callable: Dask scatters large arguments, and loses them with their worker.
-        tasks = (
-            joblib.delayed(partial(grid.block(members).train, halt))()
-            for members in blocks
-            if not halt.is_set()
-        )
+        tasks = (joblib.delayed(partial(grid.block(members).train, halt))() for members in blocks if not halt.is_set())
         if blocks:
-            yield from joblib.Parallel(
-                n_jobs, prefer="threads", batch_size=1, return_as="generator_unordered"
-            )(tasks)
+            yield from joblib.Parallel(n_jobs, prefer="threads", batch_size=1, return_as="generator_unordered")(tasks)
 
 
 def _frees_the_interpreter(grid: Grid) -> bool:
     """The kernel does. Threads that step through torch only take turns, and torch has threads of its own."""
     return any(
-        s.job.population
-        and s.job.method == "delta"
-        and s.job.device.type == "cpu"
-        and s.recipe.engine != "matrix"
+        s.job.population and s.job.method == "delta" and s.job.device.type == "cpu" and s.recipe.engine != "matrix"
         for s in grid.settings
     )

@@ -63,9 +63,7 @@ def _load_or_compile(loops: graph.Loops, inputs: tuple[Tensor, ...], path: Path)
     if os.access(path, os.R_OK):
         return aoti_load_package(str(path))
     any_rows = {0: torch.export.Dim.DYNAMIC}
-    program = torch.export.export(
-        loops, inputs, dynamic_shapes=(*[None] * 5, any_rows, (any_rows,) * len(inputs[6:]))
-    )
+    program = torch.export.export(loops, inputs, dynamic_shapes=(*[None] * 5, any_rows, (any_rows,) * len(inputs[6:])))
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder) / path.name
         aoti_compile_and_package(program, package_path=str(built), inductor_configs={"cpp.threads": 1})

@@ -41,9 +41,7 @@ class CompiledAutogradEngine(TensorEngine):
     def _with_spare_rows(self, examples: Examples, weights: Tensor | None) -> list[Tensor]:
         """Two masked rows fill a short batch, and keep the sizes 0 and 1 from being compiled in."""
         members = self.weights.shape[:-1]
-        weights = (
-            examples.x.new_ones(len(examples.x), *members) if weights is None else weights.movedim(-1, 0)
-        )
+        weights = examples.x.new_ones(len(examples.x), *members) if weights is None else weights.movedim(-1, 0)
         spare = [*(torch.cat([part[:1]] * 2) for part in examples), weights.new_full((2, *members), MASKED)]
         return [torch.cat(pair).contiguous() for pair in zip((*examples, weights), spare, strict=True)]
 
@@ -66,6 +64,4 @@ class CompiledAutogradEngine(TensorEngine):
         state, kept, ledger, history = self._loops(*self._inputs(stretch))
         self.weights, *self.memory, self.kept = map(self._turned, (*state, kept))
         self.entries = list(ledger.numpy())
-        return history[
-            : 0 if self.job.population else int(self.entries[COLUMN.epochs] - epochs_before)
-        ].numpy()
+        return history[: 0 if self.job.population else int(self.entries[COLUMN.epochs] - epochs_before)].numpy()

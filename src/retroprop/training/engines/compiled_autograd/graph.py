@@ -37,11 +37,7 @@ class Loops(torch.nn.Module):
         from torch.fx.experimental.proxy_tensor import make_fx
 
         super().__init__()
-        self.validated, self.dtype, self.side_by_side = (
-            job.validation is not None,
-            job.dtype,
-            job.side_by_side,
-        )
+        self.validated, self.dtype, self.side_by_side = (job.validation is not None, job.dtype, job.side_by_side)
         self._job, self._weighted, self._trainable = job, weighted, trainable_mask(job)
         if self._trainable is not None and job.side_by_side:
             self._trainable = self._trainable[:, None]
@@ -70,9 +66,7 @@ class Loops(torch.nn.Module):
     def _loss(self, s: Tensor, a: Tensor, y: Tensor, weights: Tensor) -> Tensor:
         return row_losses(self._job.loss.reported_terms(s, a, y), weights.movedim(0, -1)).double().sum(-1)
 
-    def _step(
-        self, state: Tensor, sums: Tensor, settings: Tensor, x: Tensor, y: Tensor, weights: Tensor
-    ) -> tuple:
+    def _step(self, state: Tensor, sums: Tensor, settings: Tensor, x: Tensor, y: Tensor, weights: Tensor) -> tuple:
         """One update. `sums` holds the epoch's loss so far and the number of updates."""
         job = self._job
         if not self._weighted and job.batch_rows == 1:
@@ -81,9 +75,7 @@ class Loops(torch.nn.Module):
 
         def objective(*parameters: Tensor) -> tuple[Tensor, Tensor]:
             s, a = self._outputs(parameters, x)
-            return (job.loss.terms(s, a, y) * share.movedim(0, -1).unsqueeze(-1)).sum(), self._loss(
-                s, a, y, weights
-            )
+            return (job.loss.terms(s, a, y) * share.movedim(0, -1).unsqueeze(-1)).sum(), self._loss(s, a, y, weights)
 
         parameters = self._parameters_in(state[0])
         gradients, loss = torch.func.grad(objective, tuple(range(len(parameters))), has_aux=True)(*parameters)
@@ -101,22 +93,13 @@ class Loops(torch.nn.Module):
         return self._loss(*self._outputs(self._parameters_in(flat), x), y, weights)
 
     def forward(
-        self,
-        state: Tensor,
-        kept: Tensor,
-        ledger: Tensor,
-        counts: Tensor,
-        factors: Tensor,
-        order: Tensor,
-        *data: Tensor,
+        self, state: Tensor, kept: Tensor, ledger: Tensor, counts: Tensor, factors: Tensor, order: Tensor, *data: Tensor
     ) -> tuple:
         """`order` lists the rows of each batch, and `data` holds x, y and the row weights, then the validation's."""
         x, y, weights, *validation = data
         first, last, batches, stride = (count.clone() for count in counts.unbind())
 
-        def more_epochs(
-            epoch: Tensor, state: Tensor, kept: Tensor, ledger: Tensor, history: Tensor
-        ) -> Tensor:
+        def more_epochs(epoch: Tensor, state: Tensor, kept: Tensor, ledger: Tensor, history: Tensor) -> Tensor:
             return (epoch * batches < last) & (ledger[COLUMN.status] == RUNNING).any()
 
         def one_epoch(epoch: Tensor, state: Tensor, kept: Tensor, ledger: Tensor, history: Tensor) -> tuple:
@@ -132,17 +115,13 @@ class Loops(torch.nn.Module):
                 return batch + 1, *self.step(state, sums, settings, *chosen)
 
             sums = torch.stack([entries.epoch_loss, entries.updates])
-            _, trained, sums = torch.while_loop(
-                lambda batch, *_: batch < end, one_batch, (start, state, sums)
-            )
+            _, trained, sums = torch.while_loop(lambda batch, *_: batch < end, one_batch, (start, state, sums))
             entries = entries._replace(epoch_loss=sums[0], updates=sums[1])
             finite = trained[0].isfinite().all(0 if self.side_by_side else -1)
             validation_sum = self.score(trained[0], *validation) if self.validated else None
             judged, keep = judge(entries, finite, validation_sum, torch.where)
             closes = count == batches
-            ledger = torch.where(
-                closes, torch.stack(list(entries._replace(**judged))), torch.stack(list(entries))
-            )
+            ledger = torch.where(closes, torch.stack(list(entries._replace(**judged))), torch.stack(list(entries)))
             kept = torch.where(self._for_each_weight(keep & closes), trained[0], kept)
             record = torch.stack([ledger[COLUMN.loss].sum(), ledger[COLUMN.validation_loss].sum()])
             history = torch.where((torch.arange(HISTORY) == epoch)[:, None], record, history)

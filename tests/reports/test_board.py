@@ -1,0 +1,96 @@
+import numpy as np
+import pytest
+import torch
+
+import retroprop as rp
+from retroprop.reports.events import EventFile
+from tests.support import events, mlp, rows
+
+SIZES = [2, 4, 4, 1]
+X, Y = rp.datasets.xor()
+
+
+def values(reader, tag):
+    return {event.step: event.value for event in reader.Scalars(tag)}
+
+
+def hyperparameters(reader):
+    from tensorboard.plugins.hparams import metadata
+
+    content = reader.PluginTagToContent("hparams")[metadata.SESSION_START_INFO_TAG]
+    found = metadata.parse_session_start_info_plugin_data(content).hparams
+    return {name: value.string_value or value.number_value for name, value in found.items()}
+
+
+def test_the_files_hold_the_runs_values(tmp_path):
+    both = rp.compare(mlp(SIZES), X, Y, lr=3, epochs=600, validation=(X[:2], Y[:2]), log_dir=tmp_path)
+    assert sorted(path.name for path in tmp_path.rglob("*") if path.is_dir()) == ["autograd", "delta"]
+    assert events(both.delta.log_dir).Tags() == events(both.autograd.log_dir).Tags()
+    for run in (both.delta, both.autograd):
+        reader, net = events(run.log_dir), run.net
+        for tag, curve in (("loss", run.losses), ("validation_loss", run.validation_losses)):
+            logged = values(reader, tag)
+            assert 100 < len(logged) < 250
+            assert logged == pytest.approx({epoch: curve[epoch - 1] for epoch in [*logged, 600]}, rel=1e-6)
+        assert values(reader, "accuracy")[600] == (net(X).round() == Y).double().mean() == 1
+        assert values(reader, "gap/weights") == pytest.approx(both.weight_gaps, rel=1e-6, abs=0)
+        assert values(reader, "gap/gradients") == pytest.approx(both.gradient_gaps, rel=1e-6, abs=0)
+        hidden = torch.sigmoid(net.layers[0](X))
+        assert values(reader, "saturated/layers.0")[600] == ((hidden <= 0.01) | (hidden >= 0.99)).double().mean() > 0
+        for kind, tensors in (("weight", net.state_dict()), ("gradient", rp.gradients(net, X, Y))):
+            for name, tensor in tensors.items():
+                assert values(reader, f"{kind}_norm/{name}")[600] == pytest.approx(tensor.norm().item(), rel=1e-6)
+                histogram = reader.Histograms(f"{kind}s/{name}")[-1].histogram_value
+                assert (sum(histogram.bucket), histogram.max) == pytest.approx((tensor.numel(), tensor.max().item()))
+        assert [node.op for node in reader.Graph().node].count("sigmoid") == 3
+        assert hyperparameters(reader).items() >= {"lr": 3, "layers": "2-4-4-1", "method": run.recipe.method}.items()
+
+
+def test_numbers_get_r2(tmp_path):
+    x, y = rows(SIZES, 20)
+    run = rp.train(mlp(SIZES), x, y, epochs=3, log_dir=tmp_path)
+    expected = 1 - ((run.net(x) - y) ** 2).mean() / y.var(correction=0)
+    assert values(events(run.log_dir), "r2")[3] == pytest.approx(expected.item(), rel=1e-6)
+
+
+def test_a_long_run_that_converges_early_still_draws_a_curve(tmp_path):
+    run = rp.train(mlp(SIZES), X, Y, lr=3, epochs=10**7, target_loss=0.01, log_dir=tmp_path)
+    assert len(values(events(run.log_dir), "loss")) >= 100
+
+
+def test_a_second_run_gets_a_folder_of_its_own(tmp_path):
+    first, second = (rp.train(mlp(SIZES), X, Y, epochs=epochs, log_dir=tmp_path) for epochs in (3, 5))
+    assert (first.log_dir.name, second.log_dir.name) == ("delta", "delta-2")
+    assert [list(values(events(run.log_dir), "loss")) for run in (first, second)] == [[1, 2, 3], [1, 2, 3, 4, 5]]
+
+
+def test_histograms_take_any_values(tmp_path):
+    cases = {"nan": [np.nan, 1, 2], "huge": [-1e300, 1e30, np.inf], "alike": [3.0, 3], "none": [np.nan]}
+    with EventFile(tmp_path) as file:
+        file.histograms(0, {tag: np.array(case) for tag, case in cases.items()})
+    reader = events(tmp_path)
+    assert {tag: reader.Histograms(tag)[0].histogram_value.num for tag in reader.Tags()["histograms"]} == {
+        "nan": 2,
+        "huge": 2,
+        "alike": 2,
+    }
+
+
+def test_a_full_disk_does_not_kill_the_run(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError("No space left on device")
+
+    monkeypatch.setattr(EventFile, "flush", full)
+    with pytest.warns(RuntimeWarning, match="No space left"):
+        assert rp.train(mlp(SIZES), X, Y, epochs=20, log_dir=tmp_path).status == "finished"
+
+
+def test_a_sweep_logs_a_few_runs(tmp_path, monkeypatch):
+    monkeypatch.setattr("retroprop.training.sweeps.grid._MOST_CURVES", 100)
+    result = rp.sweep([2, 2, 1], X, Y, seeds=range(20), lr=np.linspace(0.1, 3, 100), epochs=50, log_dir=tmp_path)
+    assert len(list(result.log_dir.iterdir())) == 1 + 48 + 5
+    best, reader = result.best(1).iloc[0], events(result.log_dir / "best-1")
+    assert values(reader, "loss")[50] == pytest.approx(best["loss"])
+    assert hyperparameters(reader).items() >= {"lr": best["lr"], "seed": best["seed"]}.items()
+    low, middle, high = (values(events(result.log_dir / "all"), f"loss_band/{share}%")[50] for share in (10, 50, 90))
+    assert low < middle < high

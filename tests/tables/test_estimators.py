@@ -1,0 +1,128 @@
+import io
+import pickle
+
+import numpy as np
+import pandas as pd
+import pytest
+import torch
+from sklearn.datasets import load_wine
+from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import StandardScaler
+from sklearn.utils.estimator_checks import parametrize_with_checks
+
+import retroprop as rp
+
+
+def shop(count=300, seed=0):
+    """A raw frame, and two targets that depend on each kind of column."""
+    draw = np.random.default_rng(seed)
+    size, colour = draw.uniform(1e4, 5e4, count), draw.choice(["red", "green", "blue"], count)
+    price = size / 100 + 300 * (colour == "red")
+    size[::25] = np.nan
+    frame = pd.DataFrame({"id": [f"n{k}" for k in range(count)], "size": size, "colour": colour})
+    return frame, price, np.where(price > 450, "dear", "cheap")
+
+
+@parametrize_with_checks([rp.Classifier(), rp.Regressor()])
+def test_scikit_learns_checks(estimator, check):
+    check(estimator)
+
+
+@pytest.mark.parametrize("kind", [rp.Classifier, rp.Regressor])
+def test_in_full_batch_a_weight_is_a_number_of_copies(kind):
+    frame, price, label = shop(80)
+    y, counts = label if kind is rp.Classifier else price, np.arange(80) % 4
+    options = {"batch_size": None, "early_stopping": False, "random_state": 0, "ignore": ["id"]}
+    weighted = kind(**options).fit(frame, y, counts)
+    repeated = kind(**options).fit(frame.loc[frame.index.repeat(counts)], y.repeat(counts))
+    assert weighted.outputs(frame) == pytest.approx(repeated.outputs(frame), abs=1e-7)
+
+
+def test_raw_frames():
+    (frame, price, label), (new, new_price, new_label) = shop(), shop(seed=1)
+    regressor, classifier = (
+        rp.Regressor(random_state=0).fit(frame, price),
+        rp.Classifier(random_state=0).fit(frame, label),
+    )
+    assert regressor.score(new, new_price) > 0.95
+    assert classifier.score(new, new_label) > 0.95
+    assert np.array_equal(regressor.predict(new[["colour", "size"]]), regressor.predict(new))
+    assert np.isfinite(regressor.predict(new.assign(colour="never seen", size=None))).all()
+    assert classifier.predict_proba(new).sum(1) == pytest.approx(1)
+    assert isinstance(classifier.net_, torch.nn.Module)
+    assert classifier.net_(classifier.inputs(new)).detach().numpy() == pytest.approx(
+        classifier.predict_proba(new), abs=1e-5
+    )
+    assert np.array_equal(pickle.load(io.BytesIO(pickle.dumps(classifier))).predict(new), classifier.predict(new))
+    with pytest.raises(ValueError, match="colour"):
+        regressor.fit(frame[["colour"]].assign(colour=[1] * 299 + ["x"]), price)
+    assert regressor.score(new, new_price) > 0.95
+
+
+def test_several_targets():
+    frame, price, label = shop()
+    assert (
+        rp.Regressor(random_state=0).fit(frame, np.c_[price, -1e-6 * price]).score(frame, np.c_[price, -1e-6 * price])
+        > 0.95
+    )
+    targets = pd.DataFrame({"label": label, "colour": frame["colour"]})
+    model = rp.Classifier(random_state=0).fit(frame, targets)
+    assert (model.predict(frame) == targets.to_numpy()).mean() > 0.95
+    assert [p.shape for p in model.predict_proba(frame)] == [(300, 2), (300, 3)]
+
+
+def test_class_weights_move_the_answers():
+    x, y = np.random.default_rng(0).normal(size=(400, 2)), np.arange(400) % 10 == 0
+    plain, balanced = (
+        rp.Classifier(class_weight=w, random_state=0).fit(x, y).predict_proba(x)[:, 1].mean()
+        for w in (None, "balanced")
+    )
+    assert plain < 0.2 < 0.35 < balanced
+
+
+def test_partial_fit_learns_from_single_raw_rows():
+    (frame, price, label), (new, new_price, new_label) = shop(500), shop(seed=1)
+    classifier, regressor = rp.Classifier(random_state=0), rp.Regressor(random_state=0)
+    for row in range(500):
+        classifier.partial_fit(frame[row : row + 1], label[row : row + 1], classes=["cheap", "dear"])
+        regressor.partial_fit(frame[row : row + 1], price[row : row + 1])
+    assert classifier.score(new, new_label) > 0.9
+    assert regressor.score(new, new_price) > 0.9
+    with pytest.raises(ValueError, match="not among the classes"):
+        classifier.partial_fit(frame[:1], ["free"])
+
+
+def test_both_ways_and_the_log(tmp_path):
+    frame, price, _ = shop(60)
+    first, second = (
+        rp.Regressor(epochs=5, method=way, random_state=0, log_dir=tmp_path).fit(frame, price)
+        for way in ("delta", "autograd")
+    )
+    assert first.predict(frame) == pytest.approx(second.predict(frame), rel=1e-3)
+    assert (tmp_path / "sweep-2" / "best-1").is_dir()
+
+
+def test_in_a_pipeline_and_a_grid_search():
+    x, y = load_wine(return_X_y=True)
+    pipeline = make_pipeline(StandardScaler(), rp.Classifier(random_state=0, epochs=30))
+    assert GridSearchCV(pipeline, {"classifier__lr": [1e-7, 0.01]}, cv=2).fit(x, y).best_params_ == {
+        "classifier__lr": 0.01
+    }
+
+
+def test_xor_on_95_percent_of_seeds():
+    x, y = [[0, 0], [0, 1], [1, 0], [1, 1]], [0, 1, 1, 0]
+    assert sum(rp.Classifier(random_state=seed).fit(x, y).score(x, y) == 1 for seed in range(40)) >= 38
+
+
+def test_a_parabola_of_50_points():
+    x = np.linspace(1, 100, 50)[:, None]
+    assert (
+        cross_val_score(rp.Regressor(random_state=0), x, x[:, 0] ** 2, cv=KFold(5, shuffle=True, random_state=0)).min()
+        > 0.99
+    )
+
+
+def test_raw_wine():
+    assert cross_val_score(rp.Classifier(random_state=0), *load_wine(return_X_y=True), cv=5).mean() >= 0.96
