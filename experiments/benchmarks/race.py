@@ -63,7 +63,7 @@ Racer = Callable[[int], object]  # trains from the start for this many epochs, a
 def ours(task, **options) -> Racer:
     def run(epochs):
         net = task.net()
-        rp.train(net, task.x, task.y, epochs=epochs, progress=False, **task.options() | options)
+        rp.train(net, task.x, task.y, epochs=epochs, **task.options() | {"progress": False} | options)
         return net.layers[0].weight.detach().cpu().numpy()
 
     return run
@@ -73,7 +73,13 @@ class Timer:
     """`scale` stretches or shrinks every measurement."""
 
     def __init__(self, scale=1.0):
-        self.seconds, self.rounds = 0.4 * scale, 5 if scale >= 1 else 2
+        self.scale, self.seconds, self.rounds = scale, 0.4 * scale, 5 if scale >= 1 else 3 if scale > 0.1 else 1
+
+    def briefly(self):
+        return Timer(self.scale / 4)
+
+    def longer(self):
+        return Timer(self.scale * 3)
 
     def best(self, calls: dict[str, Callable[[], object]]) -> dict[str, float]:
         """Each call's shortest time. They take turns, so that a noisy moment does not fall on one of them."""
@@ -91,7 +97,8 @@ class Timer:
             epochs = 1
             while (seconds := seconds_of(lambda: racer(epochs))) < self.seconds / 4:  # noqa: B023
                 epochs *= 4
-            lengths[name] = max(1, round(epochs * self.seconds / seconds))
+            epochs = max(1, round(epochs * self.seconds / seconds))
+            lengths[name] = max(1, round(epochs * self.seconds / seconds_of(lambda: racer(epochs))))  # noqa: B023
         best = self.best({name: (lambda name=name: racers[name](lengths[name])) for name in racers})
         return {name: best[name] / lengths[name] for name in racers}
 
@@ -105,8 +112,7 @@ def seconds_of(call):
 def same_learning(task, first: Racer, second: Racer) -> float:
     """After one epoch, the gap between two racers' weights, as a share of how far they moved. It must be small."""
     a, b = np.asarray(first(1)), np.asarray(second(1))
-    start = task.start.layers[0].weight.detach().numpy() if a.ndim == 2 else None
-    moved = np.linalg.norm(a - start) if start is not None else np.linalg.norm(a)
+    moved = np.linalg.norm(a - task.start.layers[0].weight.detach().numpy())
     gap = np.linalg.norm(a - b) / max(moved, 1e-4 * np.linalg.norm(a))
     if not gap < 0.02:
         raise AssertionError(f"{task.name}: the racers learned different weights (a gap of {gap:.2g})")

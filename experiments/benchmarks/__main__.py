@@ -1,0 +1,40 @@
+"""Times each feature beside its peers, in one run, and prints Markdown. Run it on a quiet machine."""
+
+import argparse
+import os
+import platform
+from importlib.metadata import version
+
+for name in ("OPENBLAS_CORETYPE", "OPENBLAS_L2_SIZE"):  # they hold a current numpy back
+    os.environ.pop(name, None)
+os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares a GPU with torch
+
+import torch  # noqa: E402
+
+from experiments.benchmarks import calls, commands, fashion, one_net, populations, tables  # noqa: E402
+from experiments.benchmarks.race import Timer  # noqa: E402
+
+SUITES = {
+    suite.__name__: suite
+    for suite in (
+        *(one_net.online, one_net.batches, one_net.cliffs, one_net.autograd, fashion.fashion),
+        *(populations.populations, populations.autograd_populations, populations.million, populations.gpu),
+        *(calls.features, calls.overheads, commands.start_up, commands.book, commands.scale, tables.tables),
+    )
+}
+
+parser = argparse.ArgumentParser(prog="python -m experiments.benchmarks", description=__doc__)
+parser.add_argument("suites", nargs="*", metavar="SUITE", help=f"any of {', '.join(SUITES)}; all by default")
+parser.add_argument("--seed", type=int, default=int.from_bytes(os.urandom(2)), help="draws shapes and splits")
+parser.add_argument("--tables", help="the folder of CSV files for `tables`")
+parser.add_argument("--quick", action="store_true", help="a short form, whose figures mean nothing")
+options = parser.parse_args()
+if unknown := set(options.suites) - set(SUITES):
+    parser.error(f"unknown suite {unknown.pop()!r}")
+options.timer = Timer(0.02 if options.quick else 1)
+
+versions = ", ".join(f"{name} {version(name)}" for name in ("torch", "numba", "scikit-learn"))
+machine = f"{platform.machine()} {torch.backends.cpu.get_cpu_capability()}, {os.cpu_count()} cores"
+print(f"Seed {options.seed}; {machine}; {versions}")
+for name in options.suites or SUITES:
+    SUITES[name](options)

@@ -1,0 +1,129 @@
+"""The smaller features, and what a call costs beyond its training."""
+
+import contextlib
+import io
+import tempfile
+import warnings
+
+import numpy as np
+import torch
+from scipy.optimize import least_squares
+from sklearn.linear_model import Perceptron
+from sklearn.neural_network import MLPClassifier
+
+import retroprop as rp
+from experiments.benchmarks import peers
+from experiments.benchmarks.race import Table, Task, ours, ratio
+
+
+def features(options):
+    table, timer = Table("Other features", "feature", "retroprop", "peer", "the peer is", "lead"), options.timer
+    draw = np.random.default_rng(options.seed)
+    for rows, inputs in ((100, 2), (5000, int(draw.integers(10, 50))), (20_000, 200))[: 1 if options.quick else 3]:
+        seconds = timer.per_epoch(perceptrons(draw.normal(size=(rows, inputs)), draw.integers(2, size=rows)))
+        mine, theirs = (seconds[name] / rows * 1e9 for name in ("ours", "theirs"))
+        table.row(f"Perceptron, {inputs} inputs, ns a row", mine, theirs, "scikit-learn", ratio(theirs / mine, 2))
+    for feature, peer, calls in (curve_fit(), checker(), estimator(draw), single_rows(draw)):
+        for call in calls.values():
+            call()
+        ms = {name: seconds * 1e3 for name, seconds in timer.best(calls).items()}
+        table.row(f"{feature}, ms", ms["ours"], ms["theirs"], peer, ratio(ms["theirs"] / ms["ours"]))
+
+
+def perceptrons(x, y):
+    def mine(epochs):
+        rp.train(rp.Perceptron(x.shape[1], seed=0, dtype=torch.float64), x, y, epochs=epochs, progress=False)
+
+    return {"ours": mine, "theirs": lambda epochs: Perceptron(max_iter=epochs, tol=None).fit(x, y)}
+
+
+def curve_fit():
+    x = np.linspace(-3, 3, 200)[:, None]
+    y, net = np.sin(x), lambda: rp.MLP([1, 10, 1], activation="tanh", seed=0, dtype=torch.float64)
+
+    def misses(w):
+        return np.tanh(x * w[:10] + w[10:20]) @ w[20:30] + w[30] - y[:, 0]
+
+    def jacobian(w):
+        a = np.tanh(x * w[:10] + w[10:20])
+        return np.column_stack([(delta := (1 - a * a) * w[20:30]) * x, delta, a, x**0])
+
+    start = torch.nn.utils.parameters_to_vector(net().parameters()).detach().numpy()
+    calls = {"ours": lambda: rp.train(net(), x, y, optimizer="lm", epochs=100)}
+    calls["theirs"] = lambda: least_squares(misses, start, jacobian, "lm", max_nfev=100, ftol=1e-15, xtol=1e-15)
+    return "100 steps of Levenberg–Marquardt on 1-10-1", "SciPy's MINPACK", calls
+
+
+def checker():
+    task = Task([7, 8, 8, 4], 16, dtype=torch.float64)
+    net, x, y = task.net(), torch.from_numpy(task.x), torch.from_numpy(task.y)
+    names = [name for name, _ in net.named_parameters()]
+
+    def loss(*parameters):
+        return ((torch.func.functional_call(net, dict(zip(names, parameters, strict=True)), x) - y) ** 2).sum()
+
+    calls = {"ours": lambda: rp.assert_gradients(net, x, y)}
+    calls["theirs"] = lambda: torch.autograd.gradcheck(loss, tuple(net.parameters()))
+    return "Checking 7-8-8-4", "gradcheck", calls
+
+
+def twin_classifiers(**options):
+    mine = rp.Classifier((64, 64), activation="relu", optimizer="adam", members=1, early_stopping=False, **options)
+    return {"ours": mine, "theirs": MLPClassifier((64, 64), batch_size=64, max_iter=20, n_iter_no_change=20)}
+
+
+def estimator(draw):
+    x = draw.normal(size=(5000, 20))
+
+    def fit(model):
+        with warnings.catch_warnings(action="ignore"):
+            assert model.fit(x, x[:, 0] * x[:, 1] > 0).score(x, x[:, 0] * x[:, 1] > 0) > 0.85
+
+    calls = {name: lambda model=model: fit(model) for name, model in twin_classifiers(epochs=20).items()}
+    return "Classifier of one net: 20 epochs on 5,000 rows", "scikit-learn", calls
+
+
+def single_rows(draw):
+    x, models = draw.normal(size=(1000, 20)), twin_classifiers()
+    models["theirs"].set_params(batch_size="auto")
+    for model in models.values():
+        model.partial_fit(x, x[:, 0] > 0, classes=[False, True])
+    calls = {name: lambda model=model: model.partial_fit(x[:1], x[:1, 0] > 0) for name, model in models.items()}
+    return "partial_fit on one row", "scikit-learn", calls
+
+
+def overheads(options):
+    table, timer = Table("Overheads", "case", "retroprop", "baseline", "the baseline is", "ratio"), options.timer
+
+    def row(case, baseline, calls, limit, unit=1e3):
+        for call in calls:
+            call()
+        mine, base = (unit * seconds for seconds in timer.best(dict(enumerate(calls))).values())
+        table.row(case, mine, base, baseline, ratio(mine / base, limit, at_most=True))
+
+    for task in (Task([2, 4, 4, 1], 4), Task([64, 32, 10], 100))[: 1 if options.quick else 2]:
+        for way in ("delta", "autograd"):
+            calls = [
+                lambda racer=racer, task=task: racer(100 // task.rows)
+                for racer in (ours(task, method=way), peers.torch_loop(task))
+            ]
+            row(f"100 updates of {task.name}, {way}, ms", "a PyTorch loop", calls, 1)
+        net, x = task.net(), torch.from_numpy(task.x)
+        calls = [lambda f=f, x=x: [f(x) is None for _ in range(2000)] for f in (net, peers.sequential(net))]
+        row(f"net(x) of {task.name}, µs", "nn.Sequential", calls, 1, unit=1e6 / 2000)
+    for task in (Task([2, 4, 4, 1], 4), Task([64, 32, 10], 5000), Task([784, 256, 10], 5120, 128))[
+        : 1 if options.quick else 3
+    ]:
+        epochs = round(2.5 * timer.seconds / timer.per_epoch({"ours": ours(task)})["ours"])
+        with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
+            racers = (ours(task, log_dir=folder, progress=True), ours(task))
+            calls = [lambda racer=racer, epochs=epochs: racer(epochs) for racer in racers]
+            row(f"logging and progress, {task.name}, ms", "neither", calls, 1.1)
+    task = Task([20, 40, 40, 1])
+    own = rp.Activation(lambda s: 1.7159 * torch.tanh(s), lambda s, a: 1.7159 - a * a * (1 / 1.7159))
+    epochs = round(500 * timer.seconds)
+    calls = [
+        lambda f=f: rp.train(rp.MLP(task.sizes, activation=f, seed=0), task.x, task.y, lr=0.01, epochs=epochs)
+        for f in (own, "tanh")
+    ]
+    row("a user's scaled tanh, ms", "the built-in tanh", calls, 1.2)

@@ -1,0 +1,77 @@
+"""Whole processes: importing, and the command line."""
+
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from functools import partial
+
+import numpy as np
+import pandas as pd
+import torch
+
+from experiments.benchmarks import peers
+from experiments.benchmarks.race import Table, Task, ratio
+
+
+def in_new_process(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+
+
+def command(*words, cwd, **environment):
+    """Seconds, and peak memory in MB."""
+    started, quiet = time.perf_counter(), subprocess.DEVNULL
+    arguments = [sys.executable, "-m", "retroprop", *words]
+    with subprocess.Popen(arguments, cwd=cwd, env=os.environ | environment, stdout=quiet) as process:
+        _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0, words
+    return time.perf_counter() - started, usage.ru_maxrss / 1e3
+
+
+def start_up(options):
+    table = Table("Start-up", "process", "seconds", "over import torch")
+    codes = {
+        "import torch": ("import torch", None),
+        "import retroprop, and build an MLP": ("import retroprop as rp; rp.MLP([2, 4, 1])", 1.3),
+        "train XOR, from the cache": ("import retroprop as rp; rp.train(rp.MLP([2, 4, 1]), *rp.datasets.xor())", None),
+    }
+    calls = {name: partial(in_new_process, code) for name, (code, _) in codes.items()}
+    with tempfile.TemporaryDirectory() as folder:
+        for word in ("--help", "explain", "check", "sweep")[: 1 if options.quick else None]:
+            calls[f"retroprop {word}"] = partial(command, word, cwd=folder)
+        seconds = options.timer.briefly().best(calls)
+    for name, value in seconds.items():
+        table.row(name, value, ratio(value / seconds["import torch"], codes.get(name, (0, None))[1], at_most=True))
+
+
+def book(options):
+    """The plain loops would take half an hour, so they are timed per update, on the three long experiments."""
+    table = Table("retroprop book", "cache", "seconds", "PyTorch loops, one way", "lead")
+    work = [([2, 4, 4, 1], 4, 8000), ([7, 4, 4, 4], 10, 8000), ([1, 5, 5, 1], 361, 10_000)]
+    plain = 0
+    for sizes, rows, epochs in work:
+        plain += epochs * options.timer.per_epoch({0: peers.torch_loop(Task(sizes, rows, dtype=torch.float64))})[0]
+    words = ["book", "xor", "--epochs", "5", "--no-log"] if options.quick else ["book"]
+    with tempfile.TemporaryDirectory() as folder:
+        caches = {
+            "RETROPROP_CACHE_DIR": f"{folder}/cache",
+            "TORCHINDUCTOR_CACHE_DIR": f"{folder}/torch",
+            "TMPDIR": folder,
+        }
+        for cache in ("empty", "filled"):
+            seconds, _ = command(*words, cwd=folder, **caches)
+            table.row(cache, seconds, plain, ratio(plain / seconds, 10))
+
+
+def scale(options):
+    table = Table("fit and predict on a CSV of 12 columns", "rows", "fit, s", "fit, MB", "predict, s", "predict, MB")
+    draw = np.random.default_rng(options.seed)
+    for rows in (300,) if options.quick else (1000, 100_000, 1_000_000):
+        frame = pd.DataFrame(draw.normal(size=(rows, 8)).round(4), columns=list("abcdefgh"))
+        frame = frame.assign(**{name: draw.choice(list("pqrstu"), rows) for name in "ijk"})
+        frame["y"] = np.where(frame["a"] * frame["b"] + (frame["i"] == "p") > draw.normal(size=rows), "yes", "no")
+        with tempfile.TemporaryDirectory() as folder:
+            frame.to_csv(f"{folder}/table.csv", index=False)
+            fit = command("fit", "table.csv", "--target", "y", cwd=folder)
+            table.row(f"{rows:,}", *fit, *command("predict", "model.safetensors", "table.csv", cwd=folder))

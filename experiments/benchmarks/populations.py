@@ -1,0 +1,99 @@
+"""Many nets through `rp.sweep`, with its start-up and its table included."""
+
+import numpy as np
+import torch
+
+import retroprop as rp
+from experiments.benchmarks import peers
+from experiments.benchmarks.commands import in_new_process
+from experiments.benchmarks.one_net import drawn_sizes
+from experiments.benchmarks.race import Table, Task, ratio, same_learning, seconds_of
+
+NAMED = [([2, 2, 1], 4096, 4, 10), ([7, 5, 4], 4096, 10, 10), ([17, 3, 1], 1024, 256, 10), ([64, 32, 10], 128, 256, 3)]
+
+
+def ours(task, members, **options):
+    def run(epochs):
+        options.update(task.options(), seeds=range(members), dtype=task.dtype, progress=False)
+        result = rp.sweep(task.sizes, task.x, task.y, epochs=epochs, **options)
+        return result.net(result.table.index[-1]).layers[0].weight.detach().cpu().numpy()
+
+    return run
+
+
+def cases(options):
+    """Each task, its nets and its target. The task starts where the last net does."""
+    draw = np.random.default_rng(options.seed + 3)
+    drawn = [(drawn_sizes(draw, 8), int(draw.integers(2000, 6000)), int(draw.integers(20, 200)), 10) for _ in range(2)]
+    for k, (sizes, members, rows, target) in enumerate([([2, 2, 1], 64, 4, 10)] if options.quick else NAMED + drawn):
+        task = Task(sizes, rows, dtype=torch.float64 if k == 5 else torch.float32, seed=members - 1)
+        yield task, [rp.MLP(sizes, seed=seed, dtype=task.dtype) for seed in range(members)], target
+
+
+def last_of(racer):
+    return lambda epochs: racer(epochs)[-1]
+
+
+def populations(options):
+    columns = ("retroprop", "JAX vmap", "lead", "one thread", "all threads' gain")
+    table = Table("Populations by the delta rule, ns a row and net", "nets", *columns)
+    for task, nets, target in cases(options):
+        racers = {"ours": ours(task, len(nets)), "JAX": last_of(peers.jax_scan(task, nets))}
+        same_learning(task, *racers.values())
+        seconds = options.timer.longer().per_epoch(racers | {"one": ours(task, len(nets), n_jobs=1)})
+        ns = {name: value / task.rows / len(nets) * 1e9 for name, value in seconds.items()}
+        lead, gain = ratio(ns["JAX"] / ns["ours"], target), ratio(ns["one"] / ns["ours"], 1.7)
+        table.row(f"{len(nets):,} × {task.name}", ns["ours"], ns["JAX"], lead, ns["one"], gain)
+
+
+def autograd_populations(options):
+    columns = ("torch.func.vmap", "eager", "lead", "compiled", "lead")
+    table = Table("Populations by autograd, ns a row and net", "nets", *columns)
+    for task, nets, _ in list(cases(options))[:5]:
+        racers = {"eager": ours(task, len(nets), method="autograd", engine="eager")}
+        racers["vmap"] = last_of(peers.torch_vmap(task, nets))
+        same_learning(task, *racers.values())
+        seconds, cells = options.timer.per_epoch(racers), []
+        if not options.quick:  # a run just long enough to be compiled by default
+            compiled, epochs = ours(task, len(nets), method="autograd", engine="compiled"), -(-20_000 // task.rows)
+            same_learning(task, compiled, racers["vmap"])
+            seconds["compiled"] = seconds_of(lambda: compiled(epochs)) / epochs  # noqa: B023
+        ns = {name: value / task.rows / len(nets) * 1e9 for name, value in seconds.items()}
+        for name in ("eager", "compiled"):
+            cells += [ns[name], ratio(ns["vmap"] / ns[name], 2)] if name in ns else [None, None]
+        table.row(f"{len(nets):,} × {task.name}", ns["vmap"], *cells)
+
+
+MILLION = """
+import resource, time, psutil, retroprop as rp
+sweep = lambda members, epochs: rp.sweep([2, 2, 1], *rp.datasets.xor(), seeds=range(members), epochs=epochs)
+sweep(256, 1).table
+before, started = psutil.Process().memory_info().rss, time.perf_counter()
+table = sweep({members}, {epochs}).table
+seconds, peak = time.perf_counter() - started, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+print(seconds, peak - before, table.memory_usage().sum())
+"""
+
+
+def million(options):
+    members = 10_000 if options.quick else 1_000_000
+    table = Table(f"{members:,} nets of 2-2-1", "epochs", "seconds", "peak MB", "table MB", "the rest over the weights")
+    for epochs in (1, 2000):
+        seconds, peak, frame = map(float, in_new_process(MILLION.format(members=members, epochs=epochs)).split())
+        table.row(epochs, seconds, peak / 1e6, frame / 1e6, ratio((peak - frame) / (members * 9 * 4), 3, at_most=True))
+
+
+def gpu(options):
+    if not torch.cuda.is_available():
+        return print("\nThere is no GPU, so its suite is left out.")
+    import jax
+
+    title = f"Populations on {torch.cuda.get_device_name()}, ns a row and net; JAX is on its {jax.default_backend()}"
+    table = Table(title, "nets", "engine", "retroprop", "JAX vmap", "lead")
+    for task, nets, _ in cases(options):
+        for engine in ("matrix", "cuda")[: 1 if task.sizes == [64, 32, 10] else 2]:
+            racers = {"ours": ours(task, len(nets), device="cuda", engine=engine)}
+            racers["JAX"] = last_of(peers.jax_scan(task, nets))
+            same_learning(task, *racers.values())
+            ns = {name: s / task.rows / len(nets) * 1e9 for name, s in options.timer.per_epoch(racers).items()}
+            table.row(f"{len(nets):,} × {task.name}", engine, ns["ours"], ns["JAX"], ratio(ns["JAX"] / ns["ours"], 2))

@@ -1,0 +1,87 @@
+"""The estimators' defaults against their peers', on public tables from Rdatasets."""
+
+import time
+import warnings
+from importlib.util import find_spec
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+from scipy.stats import gmean
+from sklearn import ensemble, neural_network
+from sklearn.compose import TransformedTargetRegressor, make_column_selector, make_column_transformer
+from sklearn.impute import SimpleImputer
+from sklearn.model_selection import train_test_split
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
+
+import retroprop as rp
+from experiments.benchmarks.one_net import empty_cache
+from experiments.benchmarks.race import Table, ratio
+
+CLASSES = {"penguins": "species", "titanicsurvival": "survived", "cells": "class", "attrition": "Attrition"}
+CLASSES |= {"wa_churn": "churn", "fgl": "type"}
+NUMBERS = {"college": "Outstate", "carseats": "Sales", "mcycle": "accel", "ames": "Sale_Price", "computers": "price"}
+SPLITS = 3
+
+
+def prepared(model):
+    numbers = make_pipeline(SimpleImputer(strategy="median", add_indicator=True), StandardScaler())
+    columns = make_column_transformer(
+        (numbers, make_column_selector(dtype_include="number")),
+        (OneHotEncoder(handle_unknown="ignore", sparse_output=False), make_column_selector(dtype_exclude="number")),
+    )
+    return make_pipeline(columns, model)
+
+
+def models(classes, x):
+    kind = "Classifier" if classes else "Regressor"
+    found = {"retroprop": getattr(rp, kind)(random_state=0)}
+    for name, stops in (("MLP", False), ("MLP, stopped early", True)):
+        mlp = getattr(neural_network, f"MLP{kind}")(max_iter=500, early_stopping=stops, random_state=0)
+        found[name] = prepared(mlp if classes else TransformedTargetRegressor(mlp, transformer=StandardScaler()))
+    found["boosting"] = prepared(getattr(ensemble, f"HistGradientBoosting{kind}")(random_state=0))
+    if find_spec("pytabkit"):
+        import pytabkit
+
+        medians = x.median(numeric_only=True)  # RealMLP takes no missing numbers
+        as_text = dict.fromkeys(x.columns.difference(medians.index), object)
+        fill = FunctionTransformer(lambda frame: frame.fillna(medians).astype(as_text).fillna("missing"))
+        found["RealMLP"] = make_pipeline(fill, getattr(pytabkit, f"RealMLP_TD_{kind}")(random_state=0, device="cpu"))
+    return found
+
+
+def measure(frame, target, classes, seed):
+    """Each model's error on a held-out quarter, and its seconds to fit and predict."""
+    y = frame[target].to_numpy(float) if not classes else pd.factorize(frame[target])[0]
+    x, test_x, y, test_y = train_test_split(
+        frame.drop(columns=target), y, random_state=seed, stratify=y if classes else None
+    )
+    for name, model in models(classes, x).items():
+        started = time.perf_counter()
+        with warnings.catch_warnings(action="ignore"):
+            answers = model.fit(x, y).predict(test_x)
+        error = np.mean(answers != test_y) if classes else np.sqrt(np.mean((answers - test_y) ** 2))
+        yield {"model": name, "seed": seed, "error": error, "seconds": time.perf_counter() - started}
+
+
+def tables(options):
+    if not options.tables:
+        return print("\nWithout --tables, the estimators' suite is left out.")
+    rows = []
+    with empty_cache():
+        for seed in range(options.seed, options.seed + SPLITS):
+            for name, target in (CLASSES | NUMBERS).items():
+                frame = pd.read_csv(Path(options.tables) / f"{name}.csv")
+                rows += [row | {"table": name} for row in measure(frame, target, name in CLASSES, seed)]
+    results = pd.DataFrame(rows)
+    errors = results.pivot_table("error", "table", "model", sort=False)
+    seconds = results.pivot_table("seconds", "seed", "model", "sum", sort=False)
+    table = Table(f"Held-out error rate or RMSE, the mean of {SPLITS} splits", "table", *errors)
+    for name, row in errors.iterrows():
+        table.row(name, *row)
+    targets = {"MLP": 0.9, "MLP, stopped early": 0.9, "RealMLP": 1}
+    leads = [ratio(gmean(errors["retroprop"] / errors[name]), targets.get(name), at_most=True) for name in errors]
+    table.row("ours over theirs, geometric mean", *leads)
+    table.row("seconds for all tables, with an empty cache", *seconds.iloc[0])
+    table.row("seconds for all tables, later splits", *seconds.iloc[1:].mean())
