@@ -50,7 +50,7 @@ def curve_fit():
 
     start = torch.nn.utils.parameters_to_vector(net().parameters()).detach().numpy()
     calls = {"ours": lambda: rp.train(net(), x, y, optimizer="lm", epochs=100)}
-    calls["theirs"] = lambda: least_squares(misses, start, jacobian, "lm", max_nfev=100, ftol=1e-15, xtol=1e-15)
+    calls["theirs"] = lambda: least_squares(misses, start, jacobian, method="lm", max_nfev=100, ftol=1e-15, xtol=1e-15)
     return "100 steps of Levenberg–Marquardt on 1-10-1", "SciPy's MINPACK", calls
 
 
@@ -121,7 +121,7 @@ def overheads(options):
             row(f"logging and progress, {task.name}, ms", "neither", calls, 1.1)
     task = Task([20, 40, 40, 1])
     own = rp.Activation(lambda s: 1.7159 * torch.tanh(s), lambda s, a: 1.7159 - a * a * (1 / 1.7159))
-    epochs = round(500 * timer.seconds)
+    epochs = round(3000 * timer.seconds)
     calls = [
         lambda f=f: rp.train(rp.MLP(task.sizes, activation=f, seed=0), task.x, task.y, lr=0.01, epochs=epochs)
         for f in (own, "tanh")

@@ -28,7 +28,8 @@ def empty_cache():
 
 def compile_seconds(task, **options):
     with empty_cache():
-        return rp.train(task.net(), task.x, task.y, epochs=1, **task.options() | options).compile_seconds
+        seconds = rp.train(task.net(), task.x, task.y, epochs=1, **task.options() | options).compile_seconds
+    return seconds if seconds > 0.02 else None  # an earlier row has compiled this shape
 
 
 def race(table, task, target, options):

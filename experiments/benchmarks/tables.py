@@ -22,7 +22,7 @@ from experiments.benchmarks.race import Table, ratio
 CLASSES = {"penguins": "species", "titanicsurvival": "survived", "cells": "class", "attrition": "Attrition"}
 CLASSES |= {"wa_churn": "churn", "fgl": "type"}
 NUMBERS = {"college": "Outstate", "carseats": "Sales", "mcycle": "accel", "ames": "Sale_Price", "computers": "price"}
-SPLITS = 3
+SPLITS = 2
 
 
 def prepared(model):
@@ -52,7 +52,10 @@ def models(classes, x):
 
 
 def measure(frame, target, classes, seed):
-    """Each model's error on a held-out quarter, and its seconds to fit and predict."""
+    """Each model's error on a held-out quarter, and its seconds to fit and predict.
+
+    No mistake counts as half of one, so that every ratio exists.
+    """
     y = frame[target].to_numpy(float) if not classes else pd.factorize(frame[target])[0]
     x, test_x, y, test_y = train_test_split(
         frame.drop(columns=target), y, random_state=seed, stratify=y if classes else None
@@ -61,7 +64,9 @@ def measure(frame, target, classes, seed):
         started = time.perf_counter()
         with warnings.catch_warnings(action="ignore"):
             answers = model.fit(x, y).predict(test_x)
-        error = np.mean(answers != test_y) if classes else np.sqrt(np.mean((answers - test_y) ** 2))
+        error = (
+            max(np.sum(answers != test_y), 0.5) / len(test_y) if classes else np.sqrt(np.mean((answers - test_y) ** 2))
+        )
         yield {"model": name, "seed": seed, "error": error, "seconds": time.perf_counter() - started}
 
 

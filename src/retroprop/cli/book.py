@@ -8,9 +8,7 @@ import typer
 from typer import Argument, Option
 
 from retroprop.book.contents import EXPERIMENTS
-from retroprop.cli.options import parse_layers
-
-_INTERRUPTED = 130
+from retroprop.cli.options import INTERRUPTED, Device, Log, LogDir, parse_layers
 
 
 def book(
@@ -20,10 +18,10 @@ def book(
     layers: Annotated[str | None, Option(help="Layer sizes, like 2-2-1, in place of the book's.")] = None,
     lr: Annotated[float | None, Option("--lr", "--rate", help="A rate in place of the book's.")] = None,
     epochs: Annotated[int | None, Option(help="A number of epochs in place of the book's.")] = None,
-    device: Annotated[str, Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    device: Device = "cpu",
     proben1: Annotated[Path | None, Option(help="A folder with diabetes1.dt, for `diabetes`.")] = None,
-    log_dir: Annotated[Path, Option(help="Where TensorBoard's logs and the figures go.")] = Path("runs"),
-    log: Annotated[bool, Option(help="Write the logs and figures.")] = True,
+    log_dir: LogDir = Path("runs"),
+    log: Log = True,
 ) -> None:
     """Run the book's experiments, by the delta rule and by autograd."""
     from retroprop.reports.terminal import Sheet, show
@@ -59,4 +57,4 @@ def book(
     if log:
         print(f"\nTo see the curves and figures: tensorboard --logdir {shlex.quote(str(log_dir))}")
     if results[-1].interrupted:
-        raise typer.Exit(_INTERRUPTED)
+        raise typer.Exit(INTERRUPTED)

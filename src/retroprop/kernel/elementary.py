@@ -65,31 +65,22 @@ def _power_of_two(exponent: Value, kind: str) -> Value:
 
 
 class _Exponential(NamedTuple):
-    """eˣ = 2ⁿ·(1 + slip)·above/below. The quotient lets a sigmoid get by with a single division."""
+    """eˣ = 2ⁿ·(even + odd)/(even − odd), a Padé approximant. A sigmoid then gets by with a single division."""
 
     n: Value
-    slip: Value
-    above: Value
-    below: Value
-    odd: Value  # half of above − below, free of cancellation
+    even: Value
+    odd: Value
 
     @classmethod
-    def of(cls, x: Value, least: float, most: float, sign: int = 1) -> "_Exponential":
-        """e^(sign·x), with x held between `least` and `most`."""
-        x = larger(smaller(x, most), least)
-        high, low = _parts(_LN2, x.kind, 2)
-        n, bits = _nearest(x, sign / math.log(2))
-        r = x.machine.apply("fma", n, -sign * high, x)
-        # The Padé approximant of eʳ is P(r)/P(−r).
-        m = FORMATS[x.kind].exp_degree
+    def of(cls, x: Value, limit: float, sign: int = 1) -> "_Exponential":
+        """e^(sign·x), with x held within ±limit."""
+        r = larger(smaller(x, limit), -limit)
+        n, bits = _nearest(r, sign / math.log(2))
+        for part in _parts(_LN2, x.kind, 2):
+            r = x.machine.apply("fma", n, -sign * part, r)
+        m, square = FORMATS[x.kind].exp_degree, r * r
         p = [math.comb(m, k) / math.perm(2 * m, k) * sign**k for k in range(m + 1)]
-        mirrored = [c * (-1) ** k for k, c in enumerate(p)]
-        return cls(bits, n * -low, _polynomial(r, p), _polynomial(r, mirrored), r * _polynomial(r * r, p[1::2]))
-
-    @property
-    def scale(self) -> Value:
-        power = _power_of_two(self.n, self.slip.kind)
-        return power + power * self.slip
+        return cls(bits, _polynomial(square, p[::2]), r * _polynomial(square, p[1::2]))
 
 
 def _largest_exponent(x: Value) -> float:
@@ -97,36 +88,33 @@ def _largest_exponent(x: Value) -> float:
 
 
 def exp(x: Value) -> Value:
-    edge = _largest_exponent(x)
-    e = _Exponential.of(x, -edge - 2, edge + 2)
+    limit = _largest_exponent(x) + 2
+    bits, even, odd = _Exponential.of(x, limit)
+    spare = FORMATS[x.kind].mantissa - 3
+    n = bits << spare >> spare  # only the low bits are n
     # In two halves, 2ⁿ overflows and underflows just where eˣ does.
-    spare = FORMATS[x.kind].mantissa
-    n = (e.n << spare - 3) >> spare - 3  # only the low bits are n
-    half = n >> 1
-    near_one = 1 + (2 * e.odd / e.below * (1 + e.slip) + e.slip)
-    result = near_one * _power_of_two(half, x.kind) * _power_of_two(n - half, x.kind)
-    return where(x < -edge - 2, 0.0, result)
+    result = (1 + 2 * odd / (even - odd)) * _power_of_two(n >> 1, x.kind) * _power_of_two(n - (n >> 1), x.kind)
+    return where(x < -limit, 0.0, result)
 
 
-def _expm1_quotient(x: Value, limit: float) -> tuple[Value, Value]:
-    e = _Exponential.of(x, -limit, limit)
-    power = _power_of_two(e.n, x.kind)
-    return ((power - 1) + power * e.slip) * e.above + 2 * e.odd, e.below
+def _expm1_quotient(x: Value) -> tuple[Value, Value]:
+    n, even, odd = _Exponential.of(x, 40)
+    return (_power_of_two(n, x.kind) - 1) * (even + odd) + (odd + odd), even - odd
 
 
 def expm1(x: Value) -> Value:
-    above, below = _expm1_quotient(x, 40)
+    above, below = _expm1_quotient(x)
     return where(x > 40, exp(x), above / below)
 
 
 def sigmoid(x: Value) -> Value:
-    edge = _largest_exponent(x)
-    e = _Exponential.of(x, -edge, edge, sign=-1)
-    return e.below / (e.below + e.scale * e.above)
+    n, even, odd = _Exponential.of(x, _largest_exponent(x), sign=-1)
+    below = even - odd
+    return below / (below + _power_of_two(n, x.kind) * (even + odd))
 
 
 def tanh(x: Value) -> Value:
-    above, below = _expm1_quotient(2 * abs(x), 40)
+    above, below = _expm1_quotient(2 * abs(x))
     return where(x < 0, -above, above) / (above + 2 * below)
 
 

@@ -7,7 +7,7 @@ from retroprop.kernel.products import Rows, Span
 from retroprop.kernel.values import INDEX, Array, Value, smaller, where
 
 _ROWS_AHEAD = 4  # how early a shuffled row is asked of the memory
-_LINES_AHEAD = 8  # of a long row; from there on, the hardware follows by itself
+_LINES_AHEAD = 32  # of a long row; from there on, the hardware follows by itself
 
 
 class Picked(NamedTuple):

@@ -4,6 +4,7 @@ A vector holds several neurons of one net, or one neuron of several nets; the co
 """
 
 from collections.abc import Callable, Iterator
+from contextlib import nullcontext
 from functools import partial
 from itertools import product
 from typing import Any, NamedTuple
@@ -116,8 +117,10 @@ class Products:
         """
         width = matrix.along.width
         group = 1 if self.plan.online else max(1, min(6, self.plan.accumulators // matrix.panel))
-        for panel, vectors, is_last in self._panels(matrix):
-            for first, height in self._groups(matrix, matrix.across.size, group, share):
+        # A mere walk shares out whole panels: threads that write close together fight over the cache's lines.
+        of_panels, of_lines = (share, ALONE) if rows is None else (ALONE, share)
+        for panel, vectors, is_last in self._panels(matrix, of_panels):
+            for first, height in self._groups(matrix, matrix.across.size, group, of_lines):
                 lines, columns = [first + k for k in range(height)], [panel * matrix.panel + v for v in range(vectors)]
                 totals = self._sum_over_rows(
                     partial(_outer, across, lines, along, columns), height * vectors, width, rows
@@ -188,29 +191,31 @@ class Products:
     def _unrolls(self, matrix: Matrix) -> bool:
         return self.plan.unrolls and matrix.across.size * matrix.along.vectors <= _UNROLLED_VECTORS
 
-    def _panels(self, matrix: Matrix) -> Iterator[tuple[Any, int, bool]]:
+    def _panels(self, matrix: Matrix, share: Share = ALONE) -> Iterator[tuple[Any, int, bool]]:
         """Each panel, its number of vectors, and whether it ends in padding or is short."""
         whole = matrix.along.size // (matrix.panel * matrix.along.width)
-        for panel in self.machine.each(whole, self._unrolls(matrix)):
-            yield panel, matrix.panel, False
-        if rest := matrix.along.vectors - whole * matrix.panel:
-            yield whole, rest, True
+        rest = matrix.along.vectors - whole * matrix.panel
+        for panel, is_last in self._turns(matrix, whole, bool(rest), share):
+            yield panel, rest if is_last else matrix.panel, is_last
 
     def _groups(self, matrix: Matrix, size: int, group: int, share: Share = ALONE) -> Iterator[tuple[Any, int]]:
         """The first line and the number of lines of each group."""
         whole, rest = divmod(size, group)
+        for number, is_last in self._turns(matrix, whole, bool(rest), share):
+            yield number * group, rest if is_last else group
+
+    def _turns(self, matrix: Matrix, whole: int, one_more: bool, share: Share) -> Iterator[tuple[Any, bool]]:
+        """This thread's share of the whole turns, and then perhaps the odd one."""
+        machine, (thread, threads) = self.machine, share
         if share is ALONE:
-            for number in self.machine.each(whole, self._unrolls(matrix)):
-                yield number * group, group
-            if rest:
-                yield whole * group, rest
-            return
-        thread, threads = share
-        for number in self.machine.loop(thread * whole // threads, (thread + 1) * whole // threads):
-            yield number * group, group
-        if rest:
-            with self.machine.when(thread == 0):
-                yield whole * group, rest
+            turns = machine.each(whole, self._unrolls(matrix))
+        else:
+            turns = machine.loop(thread * whole // threads, (thread + 1) * whole // threads)
+        for turn in turns:
+            yield turn, False
+        if one_more:
+            with nullcontext() if share is ALONE else machine.when(thread == 0):
+                yield whole, True
 
     def _row_tiles(self, rows: Span, height: int) -> Iterator[tuple[Any, int]]:
         """Tiles that cover the rows. They may run past the last one, into spare rows that nothing reads."""

@@ -42,12 +42,11 @@ class Layered(nn.Module):
     def forward(self, x: Any) -> Tensor:
         """The outputs for rows x, which may be a tensor, an array, a frame or a list."""
         layers: Any = self._modules["layers"]  # Module.__getattr__ would cost as much as a small layer
-        a = x
-        for layer, activation in zip(layers, self.activations, strict=True):
-            if a is x:
-                weight = layer.weight
-                if not (isinstance(x, Tensor) and x.dtype is weight.dtype and x.device == weight.device):
-                    a = x if isinstance(x, torch.fx.Proxy) else as_tensor(x, weight.dtype, weight.device, "x")
+        a, weight = x, next(iter(layers)).weight
+        ready = isinstance(x, Tensor) and x.dtype is weight.dtype and x.get_device() == weight.get_device()
+        if not (ready or isinstance(x, torch.fx.Proxy)):
+            a = as_tensor(x, weight.dtype, weight.device, "x")
+        for layer, activation in zip(layers, self.activations):  # noqa: B905
             a = activation.value(layer(a))
         return a
 

@@ -1,5 +1,6 @@
 """Logs a run to TensorBoard. Both ways use the same tags, so that their curves overlay."""
 
+import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
@@ -14,6 +15,7 @@ from retroprop.training.solo import Solo
 
 LOOKS = 10  # at the weights, the gradients and the score, after the one at the start
 _LOSS_POINTS = 200
+_FREE_SECONDS, _TIME_SHARE = 0.025, 0.03  # past both, a look at the net is skipped
 
 
 class Board(Observer):
@@ -23,6 +25,7 @@ class Board(Observer):
         self._loss_every = every or thinned(solo.last_epoch, _LOSS_POINTS)
         self._file: EventFile | None = None
         self._losses_logged, self._looked_at = 0, -1
+        self._started, self._seconds = time.perf_counter(), 0.0
         self._others_logged: set[tuple[str, int]] = set()
         self._coding = measures.class_coding(solo.network, measures.sampled(solo.job, solo.job.training).y)
         solo.run.log_dir = self.folder = folder
@@ -39,7 +42,8 @@ class Board(Observer):
 
     def look(self) -> None:
         if self.solo.running:  # the last look waits for the weights that the run leaves
-            self._log(self._log_curves, self._log_net)
+            affordable = self._seconds < max(_FREE_SECONDS, _TIME_SHARE * (time.perf_counter() - self._started))
+            self._log(self._log_curves, *[self._log_net] * affordable)
 
     def finish(self) -> None:
         self._log(self._log_curves, self._log_net)
@@ -48,11 +52,13 @@ class Board(Observer):
                 self._file.__exit__()
 
     def _log(self, *parts: Callable[[EventFile], None]) -> None:
+        started = time.perf_counter()
         if file := self._file:
             with self._guarded():
                 for part in parts:
                     part(file)
                 file.flush()
+        self._seconds += time.perf_counter() - started
 
     @contextmanager
     def _guarded(self) -> Iterator[None]:

@@ -5,6 +5,18 @@ import numpy as np
 _ROWS_PER_ROUND = 500
 
 
+class Question:
+    """Answers when first called."""
+
+    def __init__(self, x: np.ndarray, fires: np.ndarray) -> None:
+        self._rows: tuple | None = (x, fires)
+
+    def __call__(self) -> bool | None:
+        if self._rows:
+            self._answer, self._rows = separable(*self._rows), None
+        return self._answer
+
+
 def separable(x: np.ndarray, fires: np.ndarray) -> bool | None:
     """Whether every column of `fires` is separable. None where the solver cannot tell."""
     x = x.astype(np.float64)

@@ -7,7 +7,7 @@ import warnings
 import zlib
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache, cached_property, partial
+from functools import cached_property, partial
 
 import numpy as np
 import torch
@@ -22,7 +22,7 @@ from retroprop.training.loop import Training
 from retroprop.training.population import Population
 from retroprop.training.recipe import Recipe, step_of
 from retroprop.training.run import Checkpoint, Run
-from retroprop.training.separability import separable
+from retroprop.training.separability import Question
 from retroprop.training.setup import keeps_pocket, make_job, make_population
 
 
@@ -145,7 +145,7 @@ class Solo:
             return partial(bool, True)
         weights = self.data.row_weights
         x, y = (part.cpu() if weights is None else part.cpu()[weights[0] > 0] for part in self.job.training)
-        return cache(partial(separable, x.numpy(), (y == true).numpy()))
+        return Question(x.numpy().copy(), (y == true).numpy())
 
     def _record(self, *parts: np.ndarray) -> None:
         done = self.run.epochs

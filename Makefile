@@ -1,0 +1,36 @@
+PYTHON ?= python3
+BIN = .venv/bin
+INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
+
+.PHONY: book test examples lint bench gpu
+
+book: .venv/.package
+	$(BIN)/retroprop book
+
+test: .venv/.extras
+	$(BIN)/pytest -q -n 2 -m "not examples"
+
+examples: .venv/.extras
+	$(BIN)/pytest -q -n 2 -m examples
+
+lint: .venv/.extras
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+bench: .venv/.extras
+	$(BIN)/python -m experiments.benchmarks $(ARGS)
+
+gpu: .venv/.extras
+	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no CUDA device'"
+	$(BIN)/pytest -q -m gpu
+	$(BIN)/python -m experiments.benchmarks gpu
+
+.venv/.package: pyproject.toml constraints.txt
+	test -x $(BIN)/python || $(PYTHON) -m venv .venv
+	$(INSTALL) --editable .
+	touch $@
+
+.venv/.extras: .venv/.package
+	$(INSTALL) --editable ".[dev,cuda,cluster,benchmarks]"
+	touch $@
