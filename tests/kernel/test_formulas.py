@@ -112,6 +112,11 @@ def test_every_built_in_activation(batch_size):
     assert both.weight_gap < 1e-12
 
 
+def test_a_slope_of_the_wrong_form_is_refused_at_once():
+    with pytest.raises(TypeError, match=r"slope\(s, a\)"):
+        rp.Activation(torch.tanh, lambda a: 1 - a * a)
+
+
 def test_a_users_formulas_compile_and_follow_their_variables():
     x, y = rows([3, 2], 8)
     steepness = 1.0

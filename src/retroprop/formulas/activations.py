@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from retroprop.formulas.catalogue import Catalogue, name_of
+from retroprop.formulas.catalogue import Catalogue, name_of, takes
 
 
 @dataclass(frozen=True, repr=False)
@@ -35,7 +35,7 @@ class Activation:
     row_wise: bool = False
 
     def __post_init__(self) -> None:
-        if not (callable(self.value) and callable(self.slope)):
+        if not (takes(self.value, 1) and takes(self.slope, 2 + self.row_wise)):
             raise TypeError("an Activation takes two functions: value(s) and slope(s, a)")
         object.__setattr__(self, "name", self.name or name_of(self.value, "custom"))
 

@@ -1,6 +1,7 @@
 """Built-in formulas by name."""
 
-from typing import Generic, Protocol, TypeVar
+import inspect
+from typing import Any, Generic, Protocol, TypeVar
 
 
 class Named(Protocol):
@@ -29,6 +30,17 @@ class Catalogue(Generic[Entry]):
             return self.entries[choice]
         names = ", ".join(self.entries)
         raise ValueError(f"unknown {self.noun} {choice!r}: use one of {names}, or an rp.{self.kind.__name__}")
+
+
+def takes(function: Any, count: int) -> bool:
+    """Whether this is a function that can be called with this many arguments."""
+    try:
+        inspect.signature(function).bind(*range(count))
+    except TypeError:
+        return False
+    except ValueError:  # torch's own functions have no signature to read
+        pass
+    return True
 
 
 def name_of(function: object, fallback: str) -> str:

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from retroprop.formulas.activations import SIGMOID, SOFTMAX, Activation
-from retroprop.formulas.catalogue import Catalogue, name_of
+from retroprop.formulas.catalogue import Catalogue, name_of, takes
 
 Terms = Callable[[Tensor, Tensor], Tensor]
 
@@ -35,7 +35,7 @@ class Loss:
     target_bounds: tuple[float, float] = (-math.inf, math.inf)
 
     def __post_init__(self) -> None:
-        if not (callable(self.value) and callable(self.slope)):
+        if not (takes(self.value, 2) and takes(self.slope, 2)):
             raise TypeError("a Loss takes two functions: value(a, y) and slope(a, y)")
         object.__setattr__(self, "name", self.name or name_of(self.value, "custom"))
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from retroprop.formulas.catalogue import Catalogue, name_of
+from retroprop.formulas.catalogue import Catalogue, name_of, takes
 
 
 class Settings(NamedTuple):
@@ -41,7 +41,7 @@ class UpdateRule:
     reads: tuple[str, ...] = ("momentum", "weight_decay", "schedule")  # other options are refused
 
     def __post_init__(self) -> None:
-        if not callable(self.step):
+        if not takes(self.step, 3 + self.memory):
             raise TypeError("an UpdateRule takes a function: step(w, g, settings, *memory)")
         object.__setattr__(self, "name", self.name or name_of(self.step, "custom"))
 

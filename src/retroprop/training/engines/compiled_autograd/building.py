@@ -20,6 +20,8 @@ from retroprop.kernel.tracing import NotCompilable
 from retroprop.training.engines.compiled_autograd import graph
 from retroprop.training.job import Job
 
+# Planning to reuse buffers fails inside nested loops in torch 2.11.
+_SETTINGS = {"cpp.threads": 1, "allow_buffer_reuse": False}
 _loaded: dict[str, Callable] = {}
 _of_job: WeakKeyDictionary[Job, Callable] = WeakKeyDictionary()
 _compiling = threading.Lock()
@@ -66,7 +68,7 @@ def _load_or_compile(loops: graph.Loops, inputs: tuple[Tensor, ...], path: Path)
     program = torch.export.export(loops, inputs, dynamic_shapes=(*[None] * 5, any_rows, (any_rows,) * len(inputs[6:])))
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder) / path.name
-        aoti_compile_and_package(program, package_path=str(built), inductor_configs={"cpp.threads": 1})
+        aoti_compile_and_package(program, package_path=str(built), inductor_configs=dict(_SETTINGS))
         with suppress(OSError):  # without a cache, the next process compiles again
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, built.read_bytes())
