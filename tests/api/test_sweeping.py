@@ -171,27 +171,25 @@ def test_ctrl_c_returns_what_there_is(monkeypatch):
     assert gap(result.net(1999), mlp([2, 2, 1], 1999)) == 0
 
 
-def test_a_dask_cluster_with_a_users_activation_and_a_killed_worker():
+def test_a_dask_cluster_with_a_users_activation_and_a_killed_worker(monkeypatch):
     distributed = pytest.importorskip("distributed")
     bent = rp.Activation(lambda s: s / (1 + s * s) ** 0.5, lambda s, a: (1 + s * s) ** -1.5, name="bent")
     options = {"sizes": [2, 2, 1], "x": XOR[0].repeat(50, 1), "y": XOR[1].repeat(50, 1), "activation": bent}
     options |= {"seeds": range(1024), "epochs": 300, "lr": 0.01}
     expected = sweep(**options).table
+    monkeypatch.setattr(KernelEngine, "advance", None)  # from here on, only the workers' processes can train
     cluster = distributed.LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
     with cluster, distributed.Client(cluster) as client:
-        victims, gathered, add = [next(iter(client.run(os.getpid).values()))], [], Harvest.add
+        with joblib.parallel_config(backend="dask", client=client):
+            pd.testing.assert_frame_equal(sweep(**options).table, expected, check_exact=True)
+        victims, add = [next(iter(client.run(os.getpid).values()))], Harvest.add
 
         def kill_a_worker(harvest, outcome):
-            gathered.append(outcome)
             if victims:
                 os.kill(victims.pop(), signal.SIGKILL)
             add(harvest, outcome)
 
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(Harvest, "add", kill_a_worker)
-            by_address = sweep(**options, scheduler=cluster.scheduler_address).table
-        with joblib.parallel_config(backend="dask", client=client), distributed.get_task_stream(client) as tasks:
-            by_backend = sweep(**options).table
-    assert len(tasks.data) >= len(gathered) > 4
+        monkeypatch.setattr(Harvest, "add", kill_a_worker)
+        by_address = sweep(**options, scheduler=cluster.scheduler_address).table
+    assert not victims
     pd.testing.assert_frame_equal(by_address, expected, check_exact=True)
-    pd.testing.assert_frame_equal(by_backend, expected, check_exact=True)

@@ -11,7 +11,8 @@ from tests.support import flat, gap, mlp, rows
 
 def assert_matches_the_matrix_form(sizes, count, bias=True, weighted=False, **options):
     x, y = rows(sizes, count)
-    options |= {"epochs": 2, "validation": rows(sizes, 5, seed=1), "lr": 0.05}
+    # A rate that is stable at every width: an unstable run magnifies rounding, whatever computes it.
+    options |= {"epochs": 2, "validation": rows(sizes, 5, seed=1), "lr": 0.003}
     if weighted:
         options["row_weights"] = (torch.arange(count) + 1) % 3
     found, expected = (

@@ -55,7 +55,8 @@ def explain(
 
 
 def _saved(path: Path) -> tuple[Any, Any, Any]:
-    from retroprop import Run, load
+    from retroprop.storage.saving import load
+    from retroprop.training.run import Run
 
     thing = load(path)
     return _with_ones(thing.net if isinstance(thing, Run) else thing)
@@ -74,7 +75,9 @@ def _example(name: str | None, options: dict[str, Any]) -> tuple[Any, Any, Any]:
     """A net that starts as the book's do, and its rows."""
     import torch
 
-    from retroprop import MLP, Perceptron, datasets
+    from retroprop.book import datasets
+    from retroprop.networks.mlp import MLP
+    from retroprop.networks.perceptron import Perceptron
     from retroprop.book import mazur
 
     open_to_choice = {"mazur": (), "perceptron": ("seed",)}.get(name or "", options)

@@ -23,7 +23,7 @@ from retroprop.training.job import Job
 # Planning to reuse buffers fails inside nested loops in torch 2.11.
 _SETTINGS = {"cpp.threads": 1, "allow_buffer_reuse": False}
 _loaded: dict[str, Callable] = {}
-_of_job: WeakKeyDictionary[Job, Callable] = WeakKeyDictionary()
+_of_job: WeakKeyDictionary[Job, Callable | str] = WeakKeyDictionary()
 _compiling = threading.Lock()
 
 
@@ -32,19 +32,24 @@ def has_compiler() -> bool:
 
 
 def compiled_loops(job: Job, weighted: bool, inputs: tuple[Tensor, ...]) -> Callable:
+    with _compiling:
+        if job not in _of_job:  # or each block of a sweep would pay for the tracing, or for a failure, again
+            _of_job[job] = _loops_or_reason(job, weighted, inputs)
+    if isinstance(found := _of_job[job], str):
+        raise NotCompilable(f"torch could not compile the loop: {found}")
+    return found
+
+
+def _loops_or_reason(job: Job, weighted: bool, inputs: tuple[Tensor, ...]) -> Callable | str:
     try:
-        with _compiling, warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # torch's compiler warns about its own internals
-            if job not in _of_job:  # tracing takes a tenth of a second, which each block of a sweep would pay
-                loops = graph.Loops(job, weighted, inputs)
-                name = f"autograd_{_digest(loops, job, inputs)}.pt2"
-                if name not in _loaded:
-                    _loaded[name] = _load_or_compile(loops, inputs, cache_folder() / name)
-                _of_job[job] = _loaded[name]
-            return _of_job[job]
+        with warnings.catch_warnings(action="ignore"):  # torch's compiler warns about its own internals
+            loops = graph.Loops(job, weighted, inputs)
+            name = f"autograd_{_digest(loops, job, inputs)}.pt2"
+            if name not in _loaded:
+                _loaded[name] = _load_or_compile(loops, inputs, cache_folder() / name)
+            return _loaded[name]
     except Exception as error:  # the compiler's errors have no common class
-        reason = (str(error).strip() or type(error).__name__).splitlines()[0]
-        raise NotCompilable(f"torch could not compile the loop: {reason}") from error
+        return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
 def _digest(loops: graph.Loops, job: Job, inputs: tuple[Tensor, ...]) -> str:
