@@ -75,10 +75,9 @@ def _example(name: str | None, options: dict[str, Any]) -> tuple[Any, Any, Any]:
     """A net that starts as the book's do, and its rows."""
     import torch
 
-    from retroprop.book import datasets
+    from retroprop.book import datasets, mazur
     from retroprop.networks.mlp import MLP
     from retroprop.networks.perceptron import Perceptron
-    from retroprop.book import mazur
 
     open_to_choice = {"mazur": (), "perceptron": ("seed",)}.get(name or "", options)
     if fixed := [option for option in options if option not in open_to_choice]:

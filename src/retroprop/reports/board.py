@@ -15,6 +15,7 @@ from retroprop.training.solo import Solo
 
 LOOKS = 10  # at the weights, the gradients and the score, after the one at the start
 _LOSS_POINTS = 200
+_WIDE, _WORK_PER_PAUSE = 2**15, 2**35  # weights; rows times weights, which take the kernel about a second
 _FREE_SECONDS, _TIME_SHARE = 0.025, 0.03  # past both, a look at the net is skipped
 
 
@@ -22,6 +23,10 @@ class Board(Observer):
     def __init__(self, solo: Solo, folder: Path, every: int | None, gaps: Gaps | None = None) -> None:
         self.solo, self.gaps = solo, gaps
         self.every = thinned(solo.recipe.epochs, LOOKS, every)
+        # Merely pausing a wide net copies its weights, and wakes torch's threads to compete with the kernel's.
+        work_per_epoch = solo.job.rows * (weights := solo.job.architecture.weight_count)
+        if weights > _WIDE:
+            self.every *= -(-_WORK_PER_PAUSE // (work_per_epoch * self.every))
         self._loss_every = every or thinned(solo.last_epoch, _LOSS_POINTS)
         self._file: EventFile | None = None
         self._losses_logged, self._looked_at = 0, -1
