@@ -193,3 +193,21 @@ def test_a_dask_cluster_with_a_users_activation_and_a_killed_worker(monkeypatch)
         by_address = sweep(**options, scheduler=cluster.scheduler_address).table
     assert not victims
     pd.testing.assert_frame_equal(by_address, expected, check_exact=True)
+
+
+@engines
+@pytest.mark.parametrize(
+    ("sizes", "batch_size"), [([3, 7, 3], 1), ([3, 7, 3], 5), ([3, 41, 3], 37), ([9, 65, 5], 1), ([9, 33, 1], 32)]
+)
+def test_a_member_does_not_depend_on_torchs_threads_or_its_place(engine, sizes, batch_size):
+    x, y = rows(sizes, 75 if batch_size > 1 else 21)
+    options = {"dtype": torch.float32, "batch_size": batch_size, "epochs": 1, "validation_masks": np.arange(len(x)) < 9}
+    threads, results = torch.get_num_threads(), []
+    try:
+        for count, seeds in ((1, range(2003)), (7, range(2002, -1, -1))):
+            torch.set_num_threads(count)
+            results.append(sweep(sizes, x, y, seeds=seeds, n_jobs=1, **options | on(engine)).table.set_index("seed"))
+            assert torch.get_num_threads() == count
+    finally:
+        torch.set_num_threads(threads)
+    pd.testing.assert_frame_equal(results[0], results[1].sort_index(), check_exact=True)

@@ -1,14 +1,18 @@
 import json
 import pickle
+import shutil
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 import safetensors.torch
 import torch
 from torch import nn
 
 import retroprop as rp
+from retroprop.training.sweeps.blocks import Block
+from retroprop.training.sweeps.grid import Grid
 from tests.support import gap, mlp, python, rows
 from tests.tables.test_estimators import shop
 
@@ -149,3 +153,14 @@ def test_version_1_files_keep_opening():
     assert regressor.predict(frame) == pytest.approx(expected["numbers"], rel=1e-9)
     resumed = rp.train(run.net, *rp.datasets.digits(), epochs=3, resume=run)
     assert resumed.losses == pytest.approx(expected["losses"], rel=1e-9)
+
+
+def test_a_version_1_sweep_folder_keeps_opening_whatever_the_blocks_sizes(tmp_path, monkeypatch):
+    options = {"seeds": range(3), "lr": [0.5, 2], "method": ["delta", "autograd"], "epochs": 20, "dtype": torch.float64}
+    fresh = rp.sweep([2, 2, 1], *rp.datasets.xor(), **options)
+    monkeypatch.setattr(Block, "train", None)
+    monkeypatch.setattr(Grid, "_block_size", lambda *_: 4)
+    folder = shutil.copytree(FIXTURES / "sweep", tmp_path / "sweep")
+    stored = rp.sweep([2, 2, 1], *rp.datasets.xor(), folder=folder, **options)
+    pd.testing.assert_frame_equal(stored.table, fresh.table, rtol=1e-9)
+    assert gap(stored.net(11), fresh.net(11)) < 1e-12

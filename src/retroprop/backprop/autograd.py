@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from retroprop.backprop.aligned import members_product
 from retroprop.formulas.losses import SQUARED, Loss
 from retroprop.networks.architecture import Dense
 from retroprop.networks.inspection import Network
@@ -29,7 +30,7 @@ def forward(layers: list[Dense], x: Tensor) -> tuple[Tensor, Tensor]:
 def _members_product(a: Tensor, weight: Tensor) -> Tensor:
     if a.shape[-2] == 1:  # bmm's backward is slow on a single row
         return (weight * a).sum(-1).unsqueeze(1)
-    return a.expand(len(weight), -1, -1).bmm(weight.mT)
+    return members_product(a, weight.mT)
 
 
 def module_forward(network: Network, loss: Loss, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -52,10 +53,14 @@ def backpropagate(
     parameters: Sequence[Tensor], loss: Loss, s: Tensor, a: Tensor, y: Tensor, share: Tensor, some_unused: bool
 ) -> tuple[Tensor, Sequence[Tensor]]:
     """The loss terms, and the gradients of their sum, in which each row counts by its `share`."""
-    if loss is SQUARED and a.shape == y.shape:  # torch's own ½(a − y)² is one node of the graph, not three
+    if loss is SQUARED and a.is_contiguous():  # torch's own ½(a − y)² is one node of the graph, not three
+        y = y if a.shape == y.shape else y.expand_as(a)
         terms = torch.ops.aten.huber_loss.default(a, y, _NO_REDUCTION, math.inf)
     else:
         terms = loss.terms(s, a, y)
-    weights = share if share.shape == terms.shape else share.expand_as(terms)
-    gradients = torch.autograd.grad(terms, parameters, weights, materialize_grads=some_unused)
+    if not terms.is_contiguous():  # the whole backward pass takes its order in memory from this tensor
+        share = torch.empty_like(terms).copy_(share)
+    elif share.shape != terms.shape:
+        share = share.expand_as(terms)
+    gradients = torch.autograd.grad(terms, parameters, share, materialize_grads=some_unused)
     return (loss.reported_terms(s, a, y) if loss.reported else terms).detach(), gradients

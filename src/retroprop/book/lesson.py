@@ -127,7 +127,7 @@ def mark(net: nn.Module, rows: Rows) -> Mark:
     """The rows with every output right or, where the targets are not classes, R²."""
     network = inspect(net)
     examples = Examples(*(part.to(network.device) for part in rows))
-    name, value = measures.score(network, SQUARED, examples, measures.class_coding(network, examples.y))
+    name, value = measures.score(network, SQUARED, examples, measures.class_coding(network.architecture, examples.y))
     count = len(examples.x)
     return Mark(value, f"R² {value:.3f}" if name == "r2" else f"{round(value * count)}/{count}")
 

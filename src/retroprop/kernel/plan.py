@@ -28,7 +28,6 @@ INTEGERS = (
 ARGUMENTS = ARRAYS + INTEGERS
 
 CUDA_LANES = 32
-MOST_WEIGHTS_IN_LANES = 512  # wider nets fill the vectors by themselves, and a block of them spills the cache
 TEAM_WORK = 2**18  # multiply-adds in a piece's forward pass, from which threads repay their barriers
 
 
@@ -178,6 +177,7 @@ def make_plan(
     batch_rows: int,
     *,
     population: bool,
+    side_by_side: bool,
     cuda: bool,
     weighted: bool,
     validated: bool,
@@ -188,7 +188,7 @@ def make_plan(
     vector, weights = vector_bytes // dtype.itemsize, architecture.weight_count
     if cuda:
         lanes, widest, accumulators, most_rows = CUDA_LANES, 1, 4, 1
-    elif population and weights <= MOST_WEIGHTS_IN_LANES:
+    elif side_by_side:
         lanes, widest, accumulators, most_rows = 4 * vector, 1, accumulators // 4, 12
     else:
         lanes, widest, most_rows = 1, vector, 264

@@ -32,7 +32,7 @@ class Board(Observer):
         self._losses_logged, self._looked_at = 0, -1
         self._started, self._seconds = time.perf_counter(), 0.0
         self._others_logged: set[tuple[str, int]] = set()
-        self._coding = measures.class_coding(solo.network, measures.sampled(solo.job, solo.job.training).y)
+        self._coding = measures.class_coding(solo.job.architecture, measures.sampled(solo.job, solo.job.training).y)
         solo.run.log_dir = self.folder = folder
 
     def start(self) -> None:

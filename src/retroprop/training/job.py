@@ -7,11 +7,19 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from retroprop.backprop.laid_out import Layout, MembersLast, OneNet, RowsLast
 from retroprop.formulas.losses import Loss
 from retroprop.formulas.updates import UpdateRule
-from retroprop.kernel.plan import MOST_WEIGHTS_IN_LANES
 from retroprop.networks.architecture import Architecture
 from retroprop.networks.inspection import Network
+
+_MOST_NARROW_WEIGHTS = 512  # wider nets fill the vectors by themselves, and a block of them spills the cache
+_FEW_PRODUCTS = 1024
+
+
+def few_products(architecture: Architecture, rows: int) -> bool:
+    """Whether torch is quicker to write out each product than to multiply each member's matrices."""
+    return rows * architecture.weight_count <= _FEW_PRODUCTS
 
 
 class Examples(NamedTuple):
@@ -78,7 +86,22 @@ class Job:
     @property
     def side_by_side(self) -> bool:
         """Whether vectors run across the members, as suits narrow nets, and not along each one's layers."""
-        return self.population and self.architecture.weight_count <= MOST_WEIGHTS_IN_LANES
+        if self.method == "autograd":
+            return self.population and (self.batch_rows == 1 or few_products(self.architecture, self.batch_rows))
+        return self.population and self.narrow
+
+    @property
+    def narrow(self) -> bool:
+        return self.architecture.weight_count <= _MOST_NARROW_WEIGHTS
+
+    @property
+    def layout(self) -> Layout:
+        return MembersLast() if self.side_by_side else RowsLast() if self.population else OneNet()
+
+    @property
+    def on_one_thread(self) -> bool:
+        """Whether each block of members keeps to one thread, so that blocks can train beside each other."""
+        return self.population and self.device.type == "cpu"
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:

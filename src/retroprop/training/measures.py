@@ -38,9 +38,9 @@ def sampled_gradient(solo: Solo, method: str) -> dict[str, Tensor]:
     return ways.gradient(solo.network, solo.job.loss, *sampled(solo.job, solo.job.training), weights, method)
 
 
-def class_coding(network: Network | Job, y: Tensor) -> tuple[float, float] | None:
+def class_coding(architecture: Architecture, y: Tensor) -> tuple[float, float] | None:
     """The (false, true) of targets that stand for classes."""
-    step = step_of(network.architecture)
+    step = step_of(architecture)
     codings = [(step.false, step.true)] if step else [(0.0, 1.0), (-1.0, 1.0)]
     return next((coding for coding in codings if ((y == coding[0]) | (y == coding[1])).all()), None)
 
@@ -67,14 +67,16 @@ def scores(
     """`score` for outputs a with any leading axes, over the rows that are `counted`: [..., rows]."""
     if loss.paired_with and loss.paired_with != architecture.output:
         a = loss.paired_with.value(a)
-    weights = (y.new_ones(len(y)) if counted is None else counted).to("cpu", torch.float64).unsqueeze(-1)
 
-    def mean(values: Tensor) -> Tensor:  # summed in order, so that a member's score never depends on the rest
-        return (weights * values.cpu()).cumsum(-2)[..., -1:, :] / weights.sum(-2, keepdim=True)
+    def mean(values: Tensor) -> Tensor:
+        values = values.to("cpu", torch.float64)
+        if counted is None:
+            return values.mean(-2, keepdim=True)
+        return (values * counted.unsqueeze(-1)).sum(-2, keepdim=True) / counted.sum(-1)[..., None, None]
 
     if coding is None:
         spread = mean((y.cpu() - mean(y)) ** 2)
-        return torch.where(spread > 0, 1 - mean((y - a) ** 2) / spread, torch.nan).nanmean(-1)[..., 0]
+        return torch.where(spread > 0, 1 - mean((a - y) ** 2) / spread, torch.nan).nanmean(-1)[..., 0]
     wanted = y == coding[1]
     if y.shape[1] > 1 and (wanted.sum(1) == 1).all() and not step_of(architecture):
         right = (a.argmax(-1) == y.argmax(-1)).unsqueeze(-1)

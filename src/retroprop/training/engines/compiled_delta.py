@@ -34,6 +34,7 @@ class KernelEngine(Engine):
             job.dtype,
             job.batch_rows,
             population=job.population,
+            side_by_side=job.side_by_side,
             cuda=cuda,
             weighted=sample.row_weights is not None,
             validated=job.validation is not None,

@@ -2,14 +2,17 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
+from contextlib import nullcontext
 from itertools import compress, repeat
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from retroprop.backprop import autograd, delta, laid_out
+from retroprop.backprop import autograd, delta
+from retroprop.backprop.aligned import AlignedProducts
 from retroprop.formulas.batching import Piece
+from retroprop.formulas.losses import SQUARED
 from retroprop.formulas.stopping import COLUMN
 from retroprop.formulas.updates import SGD, Settings
 from retroprop.networks.architecture import unflatten
@@ -29,9 +32,8 @@ class StepwiseEngine(WalkingEngine):
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
-        self.side_by_side = job.side_by_side
         if job.population and job.padded:
-            self.lanes = MEMBERS_PER_GROUP if self.side_by_side else MEMBERS_PER_GROUP // 2
+            self.lanes = MEMBERS_PER_GROUP if job.side_by_side else MEMBERS_PER_GROUP // 2
         # Plain SGD only subtracts, so its rate can ride in the rows' shares, which saves several passes.
         self._subtracts = job.rule == SGD
 
@@ -56,11 +58,12 @@ class StepwiseEngine(WalkingEngine):
             self._settings = self._settings._replace(lr=self._setting("lr", factor))
         step: Any = self._whole_batch if self.batching.pieces_per_batch == 1 and weights is None else self._piece
         if len(pieces) == 1:
-            terms = step(x, y, weights, pieces[0])
+            terms = step(x.clone() if x.data_ptr() % 64 else x, y, weights, pieces[0])
         else:
             sizes = [piece.last - piece.first for piece in pieces]
             split_weights = repeat(None) if weights is None else weights.split_with_sizes(sizes, -1)
-            steps = map(step, x.split_with_sizes(sizes), y.split_with_sizes(sizes), split_weights, pieces)
+            # Copies, since MKL's rounding depends on a batch's address, and so on where the stretch began.
+            steps = map(step, torch.split_with_sizes_copy(x, sizes), y.split_with_sizes(sizes), split_weights, pieces)
             terms = torch.cat(list(steps), -2)
         self.book_losses(row_losses(terms, weights), pieces)
 
@@ -106,15 +109,22 @@ class MatrixEngine(StepwiseEngine):
     name = "matrix"
 
     def backpropagate(self, x: Tensor, y: Tensor, share: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
-        terms, gradients = delta.backpropagate(self.layers, self.job.loss, x, y, share)
+        with AlignedProducts() if self.job.on_one_thread else nullcontext():
+            terms, gradients = delta.backpropagate(self.layers, self.job.loss, x, y, share)
         return terms, list(compress(gradients, self.job.trainable))
 
 
 class EagerEngine(StepwiseEngine):
     name = "eager"
 
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.layout = job.layout
+        # The squared loss treats each output alone, so the order of the axes is nothing to it.
+        self._stays_laid_out = job.population and job.loss is SQUARED and not job.architecture.output.row_wise
+
     def own(self, part: Tensor) -> Tensor:
-        if self.side_by_side:
+        if self.job.side_by_side:
             return part.T.clone(memory_format=torch.contiguous_format).T
         return super().own(part)
 
@@ -124,22 +134,23 @@ class EagerEngine(StepwiseEngine):
         if job.module:
             self._leaves: list[Any] = list(compress(job.module.parameters.values(), job.trainable))
             return
-        parts = zip(self._laid_out(unflatten(self.weights, job.shapes)), job.trainable, strict=True)
+        parts = zip(map(self.layout.parameter, unflatten(self.weights, job.shapes)), job.trainable, strict=True)
         leaves = [part.detach().requires_grad_(trains) for part, trains in parts]
         self._leaves, self.layers = (list(compress(leaves, job.trainable)), job.architecture.with_parameters(leaves))
 
-    def _laid_out(self, parts: list[Tensor]) -> list[Tensor]:
-        return laid_out.lay_out(parts, self.job.population, self.side_by_side)
-
     def _trained_parts(self, flat: Tensor) -> list[Tensor]:
         parts = super()._trained_parts(flat)
-        return parts if self.job.module else self._laid_out(parts)
+        return parts if self.job.module else list(map(self.layout.parameter, parts))
 
     def forward(self, x: Tensor) -> tuple[Tensor, Tensor]:
         if self.job.module:
             return super().forward(x)
-        return laid_out.forward(self.layers, x, self.side_by_side)
+        return self.layout.forward(self.layers, x)
 
     def backpropagate(self, x: Tensor, y: Tensor, share: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
-        s, a = self.forward(x)
-        return autograd.backpropagate(self._leaves, self.job.loss, s, a, y, share, some_unused=bool(self.job.module))
+        job, layout = self.job, self.layout
+        if not self._stays_laid_out:
+            return autograd.backpropagate(self._leaves, job.loss, *self.forward(x), y, share, bool(job.module))
+        a = job.architecture.output.value(s := layout.last_sums(self.layers, x))
+        terms, gradients = autograd.backpropagate(self._leaves, job.loss, s, a, *map(layout.inward, (y, share)), False)
+        return layout.outward(terms), gradients

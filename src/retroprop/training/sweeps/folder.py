@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
@@ -33,23 +34,22 @@ class BlockFolder:
             )
         self._prefix = f"block-{json.loads(content)['fingerprint'][:8]}"
 
-    def load(self, members: np.ndarray) -> Outcome | None:
-        try:
-            with safetensors.safe_open(self._file(members), "np") as file:
-                arrays, facts = {name: file.get_tensor(name) for name in file.keys()}, file.metadata()  # noqa: SIM118
-        except (FileNotFoundError, safetensors.SafetensorError):  # a damaged block is simply trained again
-            return None
-        _, weights, curves = (arrays.pop(name) for name in _ARRAYS)
-        return Outcome(members, weights, arrays, curves, facts["engine"], facts["note"])
+    def outcomes(self) -> Iterator[Outcome]:
+        """The finished blocks, of whatever size they were cut to."""
+        for path in sorted(self.path.glob(f"{self._prefix}-*.safetensors")):
+            try:
+                with safetensors.safe_open(path, "np") as file:
+                    arrays, facts = {key: file.get_tensor(key) for key in file.keys()}, file.metadata()  # noqa: SIM118
+            except safetensors.SafetensorError:  # a damaged block is simply trained again
+                continue
+            members, weights, curves = (arrays.pop(name) for name in _ARRAYS)
+            yield Outcome(members, weights, arrays, curves, facts["engine"], facts["note"])
 
     def save(self, outcome: Outcome) -> None:
         arrays = {name: np.ascontiguousarray(values) for name, values in outcome.columns.items()}
         arrays |= {name: getattr(outcome, name) for name in _ARRAYS}
         content = safetensors.numpy.save(arrays, {"engine": outcome.engine, "note": outcome.note})
-        write_atomically(self._file(outcome.members), content)
-
-    def _file(self, members: np.ndarray) -> Path:
-        return self.path / f"{self._prefix}-{members[0]}-{members[-1]}.safetensors"
+        write_atomically(self.path / f"{self._prefix}-{outcome.members[0]}-{outcome.members[-1]}.safetensors", content)
 
 
 def _fingerprint(grid: Grid) -> str:

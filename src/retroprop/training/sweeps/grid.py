@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
 
+import joblib
 import numpy as np
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from torch import Tensor
 from retroprop.formulas.stopping import Ledger
 from retroprop.training.engines.choice import engine_name
 from retroprop.training.engines.compiled_autograd.engine import compiled_members
+from retroprop.training.engines.stepwise import MEMBERS_PER_GROUP
+from retroprop.training.engines.tensors import piece_limit
 from retroprop.training.job import Data, Job
 from retroprop.training.recipe import Recipe
 from retroprop.training.sweeps.blocks import Block
@@ -22,6 +25,7 @@ _CURVE_POINTS = 32
 _MOST_CURVES = 2**14
 _BLOCK_WORK = 2**28  # weight updates: enough to dwarf a block's start-up
 _BLOCK_NUMBERS = 2**19  # held at once for a block's members
+_TORCH_BLOCK_NUMBERS = 2**21  # more, since each of torch's operations takes long to start
 
 
 class Setting(NamedTuple):
@@ -99,7 +103,6 @@ class Grid:
         )
 
     def _block_size(self, setting: Setting, total: int) -> int:
-        """It depends on the sweep alone, so that a resumed one finds its blocks on any number of workers."""
         job, recipe = setting.job, setting.recipe
         if not job.population:
             return 1
@@ -112,15 +115,24 @@ class Grid:
         if engine == "compiled":
             return compiled_members(job)
         if engine in ("eager", "matrix"):
-            # Beyond this many outputs, torch splits a layer between threads, whose edges round differently.
-            outputs = job.batch_rows * max(job.architecture.sizes[1:])
-            return max(32, min(8 * _BLOCK_NUMBERS // numbers, 2**15 // outputs) // 64 * 64)
+            per_row = weights if engine == "eager" and job.side_by_side else 3 * sum(job.architecture.sizes[1:])
+            validated_rows = min(piece_limit(job), len(job.validation.x)) if job.validation else 0
+            numbers += per_row * max(min(piece_limit(job), job.batch_rows), validated_rows // 16)
+            # Threads take turns to start torch's operations, so only long ones gain from them.
+            alone = total * numbers <= _TORCH_BLOCK_NUMBERS // 2
+            return total if alone else _even_share(total, _TORCH_BLOCK_NUMBERS // numbers, MEMBERS_PER_GROUP)
         lanes = 64 if job.side_by_side else 1
         size = _BLOCK_WORK // max(1, (weights + 30) * job.rows * recipe.epochs)
         if lanes > 1:  # room to pack the running members together as others stop
             size = max(size, min(total // 16, 8 * lanes))
-        size = min(size, _BLOCK_NUMBERS // numbers, -(-total // 2))
-        return max(lanes, size // lanes * lanes)
+        return _even_share(total, min(size, _BLOCK_NUMBERS // numbers), lanes)
+
+
+def _even_share(total: int, most: int, lanes: int) -> int:
+    """The size of blocks that keep all cores busy to the end."""
+    cores = joblib.cpu_count()
+    rounds = -(-total // (cores * max(most, 1)))
+    return -(-total // (cores * rounds * lanes)) * lanes
 
 
 def _pick(part: Any, replicates: np.ndarray) -> Any:

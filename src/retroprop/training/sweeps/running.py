@@ -27,6 +27,9 @@ class Harvest:
     notes: set[str] = field(default_factory=set)
     done: int = 0
 
+    def __post_init__(self) -> None:
+        self.gathered = np.zeros(len(self.grid), bool)
+
     def add(self, outcome: Outcome) -> None:
         members, count = outcome.members, self.grid.replicates.size
         for name, values in outcome.columns.items():
@@ -41,6 +44,7 @@ class Harvest:
         self.curves.update(zip(members[self.grid.has_curve(members)].tolist(), outcome.curves, strict=True))
         self.engines |= {outcome.engine} - {""}
         self.notes |= {outcome.note} - {""}
+        self.gathered[members] = True
         self.done += len(members)
 
 
@@ -59,10 +63,10 @@ def run_grid(
         if on_progress:
             on_progress(harvest.done)
 
+    for stored in folder.outcomes() if folder else ():
+        gather(stored)
     for members in grid.members_of_blocks():
-        if folder and (stored := folder.load(members)):
-            gather(stored)
-        else:
+        if len(members := members[~harvest.gathered[members]]):
             waiting[int(members[0])] = members
     with ctrl_c_sets(halt), closing(_outcomes(grid, list(waiting.values()), halt, n_jobs, scheduler)) as outcomes:
         for outcome in outcomes:
@@ -88,17 +92,9 @@ def _outcomes(
             stack.enter_context(joblib.parallel_config(backend="dask"))
         n_jobs = n_jobs or joblib.parallel.get_active_backend()[1] or -1
         backend, _ = joblib.parallel.get_active_backend(prefer="threads")
-        if backend.__class__.__name__ == "ThreadingBackend" and not _frees_the_interpreter(grid):
+        if backend.__class__.__name__ == "ThreadingBackend" and not any(s.job.on_one_thread for s in grid.settings):
             n_jobs = 1
         # The block rides inside the callable: Dask scatters large arguments, and loses them with their worker.
         tasks = (joblib.delayed(partial(grid.block(members).train, halt))() for members in blocks if not halt.is_set())
         if blocks:
             yield from joblib.Parallel(n_jobs, prefer="threads", batch_size=1, return_as="generator_unordered")(tasks)
-
-
-def _frees_the_interpreter(grid: Grid) -> bool:
-    """The kernel does. Threads that step through torch only take turns, and torch has threads of its own."""
-    return any(
-        s.job.population and s.job.method == "delta" and s.job.device.type == "cpu" and s.recipe.engine != "matrix"
-        for s in grid.settings
-    )

@@ -16,7 +16,7 @@ from retroprop.training.population import MASKED, Population
 
 def compiled_members(job: Job) -> int:
     """The loops are compiled for this many members: enough to fill the vectors, and to stay in the cache."""
-    return 1 if not job.population else 256 if job.side_by_side else 16
+    return 1 if not job.population else 256 if job.side_by_side and job.narrow else 16
 
 
 class CompiledAutogradEngine(TensorEngine):

@@ -5,7 +5,6 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from retroprop.backprop import laid_out
 from retroprop.formulas.stopping import COLUMN, RUNNING, Ledger, judge
 from retroprop.formulas.updates import Settings
 from retroprop.networks.architecture import unflatten
@@ -57,8 +56,8 @@ class Loops(torch.nn.Module):
         return values if self.side_by_side else values.unsqueeze(-1)
 
     def _outputs(self, parameters: Any, x: Tensor) -> tuple[Tensor, Tensor]:
-        parts = laid_out.lay_out(list(parameters), self._job.population, self.side_by_side)
-        return laid_out.forward(self._job.architecture.with_parameters(parts), x, self.side_by_side)
+        layout = self._job.layout
+        return layout.forward(self._job.architecture.with_parameters(list(map(layout.parameter, parameters))), x)
 
     def _parameters_in(self, flat: Tensor) -> list[Tensor]:
         return unflatten(flat.T if self.side_by_side else flat, self._job.shapes)

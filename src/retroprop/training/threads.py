@@ -1,0 +1,24 @@
+"""Keeps torch's operations on the calling thread."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+from threadpoolctl import ThreadpoolController
+
+
+@contextmanager
+def torch_on_this_thread() -> Iterator[None]:
+    """Torch rounds the ends of each thread's share differently, so sharing would tie a member to its place.
+
+    OpenMP's limit belongs to the calling thread, and leaves torch's own setting and all other threads alone.
+    """
+    torch.get_num_threads()  # torch sets a thread's limit when that thread first asks, which would undo ours
+    with _openmp().limit(limits=1):
+        yield
+
+
+@cache
+def _openmp() -> ThreadpoolController:
+    return ThreadpoolController().select(user_api="openmp")
