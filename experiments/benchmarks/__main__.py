@@ -11,7 +11,7 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares a 
 
 import torch  # noqa: E402
 
-from experiments.benchmarks import calls, commands, fashion, one_net, populations, tables  # noqa: E402
+from experiments.benchmarks import calls, commands, derivatives, fashion, one_net, populations, tables  # noqa: E402
 from experiments.benchmarks.race import Timer  # noqa: E402
 
 SUITES = {
@@ -19,7 +19,8 @@ SUITES = {
     for suite in (
         *(one_net.online, one_net.batches, one_net.cliffs, one_net.autograd, fashion.fashion),
         *(populations.populations, populations.autograd_populations, populations.million, populations.gpu),
-        *(calls.features, calls.overheads, commands.start_up, commands.book, commands.scale, tables.tables),
+        *(derivatives.derivatives, calls.features, calls.overheads),
+        *(commands.start_up, commands.sweep, commands.book, commands.scale, tables.tables),
     )
 }
 

@@ -4,12 +4,14 @@ import contextlib
 import io
 import tempfile
 import warnings
+from functools import partial
+from itertools import chain
 
 import numpy as np
 import torch
 from scipy.optimize import least_squares
 from sklearn.linear_model import Perceptron
-from sklearn.neural_network import MLPClassifier
+from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 import retroprop as rp
 from experiments.benchmarks import peers
@@ -23,10 +25,9 @@ def features(options):
         seconds = timer.per_epoch(perceptrons(draw.normal(size=(rows, inputs)), draw.integers(2, size=rows)))
         mine, theirs = (seconds[name] / rows * 1e9 for name in ("ours", "theirs"))
         table.row(f"Perceptron, {inputs} inputs, ns a row", mine, theirs, "scikit-learn", ratio(theirs / mine, 2))
-    for feature, peer, calls in (curve_fit(), checker(), estimator(draw), single_rows(draw)):
-        for call in calls.values():
-            call()
-        ms = {name: seconds * 1e3 for name, seconds in timer.best(calls).items()}
+    fits = [curve_fit(*size) for size in ((200, 10), (3000, 50))[: 1 if options.quick else 2]]
+    for feature, peer, calls in chain(fits, [checker()], estimators(draw)):
+        ms = {name: seconds * 1e3 for name, seconds in timer.briefly().per_call(calls).items()}
         table.row(f"{feature}, ms", ms["ours"], ms["theirs"], peer, ratio(ms["theirs"] / ms["ours"]))
 
 
@@ -37,21 +38,21 @@ def perceptrons(x, y):
     return {"ours": mine, "theirs": lambda epochs: Perceptron(max_iter=epochs, tol=None).fit(x, y)}
 
 
-def curve_fit():
-    x = np.linspace(-3, 3, 200)[:, None]
-    y, net = np.sin(x), lambda: rp.MLP([1, 10, 1], activation="tanh", seed=0, dtype=torch.float64)
+def curve_fit(rows, n):
+    x = np.linspace(-3, 3, rows)[:, None]
+    y, net = np.sin(x * n / 10), lambda: rp.MLP([1, n, 1], activation="tanh", seed=0, dtype=torch.float64)
 
     def misses(w):
-        return np.tanh(x * w[:10] + w[10:20]) @ w[20:30] + w[30] - y[:, 0]
+        return np.tanh(x * w[:n] + w[n : 2 * n]) @ w[2 * n : -1] + w[-1] - y[:, 0]
 
     def jacobian(w):
-        a = np.tanh(x * w[:10] + w[10:20])
-        return np.column_stack([(delta := (1 - a * a) * w[20:30]) * x, delta, a, x**0])
+        a = np.tanh(x * w[:n] + w[n : 2 * n])
+        return np.column_stack([(delta := (1 - a * a) * w[2 * n : -1]) * x, delta, a, x**0])
 
     start = torch.nn.utils.parameters_to_vector(net().parameters()).detach().numpy()
     calls = {"ours": lambda: rp.train(net(), x, y, optimizer="lm", epochs=100)}
     calls["theirs"] = lambda: least_squares(misses, start, jacobian, method="lm", max_nfev=100, ftol=1e-15, xtol=1e-15)
-    return "100 steps of Levenberg–Marquardt on 1-10-1", "SciPy's MINPACK", calls
+    return f"100 steps of Levenberg–Marquardt, 1-{n}-1 on {rows:,} rows", "SciPy's MINPACK", calls
 
 
 def checker():
@@ -67,29 +68,35 @@ def checker():
     return "Checking 7-8-8-4", "gradcheck", calls
 
 
-def twin_classifiers(**options):
-    mine = rp.Classifier((64, 64), activation="relu", optimizer="adam", members=1, early_stopping=False, **options)
-    return {"ours": mine, "theirs": MLPClassifier((64, 64), batch_size=64, max_iter=20, n_iter_no_change=20)}
+def twins(kind, **options):
+    """An estimator of ours and one of scikit-learn's, each with one net of the same shape."""
+    mine = getattr(rp, kind)((64, 64), activation="relu", optimizer="adam", members=1, early_stopping=False, **options)
+    theirs = {"Classifier": MLPClassifier, "Regressor": MLPRegressor}[kind]
+    return {
+        "ours": mine,
+        "theirs": theirs(hidden_layer_sizes=(64, 64), batch_size=64, max_iter=20, n_iter_no_change=20),
+    }
 
 
-def estimator(draw):
-    x = draw.normal(size=(5000, 20))
+def estimators(draw):
+    x = draw.normal(size=(100_000, 20))
+    product = x[:5000, 0] * x[:5000, 1]
 
-    def fit(model):
+    def fit(model, y):
         with warnings.catch_warnings(action="ignore"):
-            assert model.fit(x, x[:, 0] * x[:, 1] > 0).score(x, x[:, 0] * x[:, 1] > 0) > 0.85
+            assert model.fit(x[:5000], y).score(x[:5000], y) > 0.85
 
-    calls = {name: lambda model=model: fit(model) for name, model in twin_classifiers(epochs=20).items()}
-    return "Classifier of one net: 20 epochs on 5,000 rows", "scikit-learn", calls
+    def race(feature, models, call):
+        return feature, "scikit-learn", {name: partial(call, model) for name, model in models.items()}
 
-
-def single_rows(draw):
-    x, models = draw.normal(size=(1000, 20)), twin_classifiers()
-    models["theirs"].set_params(batch_size="auto")
-    for model in models.values():
-        model.partial_fit(x, x[:, 0] > 0, classes=[False, True])
-    calls = {name: lambda model=model: model.partial_fit(x[:1], x[:1, 0] > 0) for name, model in models.items()}
-    return "partial_fit on one row", "scikit-learn", calls
+    for kind, y in (("Regressor", product), ("Classifier", product > 0)):
+        models = twins(kind, epochs=20, batch_size=64)
+        yield race(f"{kind}.fit, 20 epochs on 5,000 rows", models, partial(fit, y=y))
+    yield race("predict on one row", models, lambda model: model.predict(x[:1]))
+    yield race("predict on 100,000 rows", models, lambda model: model.predict(x))
+    yield race("partial_fit on 1,000 rows", models, lambda model: model.partial_fit(x[:1000], y[:1000]))
+    models["theirs"].set_params(batch_size="auto")  # or it warns
+    yield race("partial_fit on one row", models, lambda model: model.partial_fit(x[:1], y[:1]))
 
 
 def overheads(options):

@@ -6,12 +6,13 @@ import sys
 import tempfile
 import time
 from functools import partial
+from pathlib import Path
 
 import numpy as np
 import pandas as pd
 import torch
 
-from experiments.benchmarks import peers
+from experiments.benchmarks import peer_commands, peers
 from experiments.benchmarks.race import Table, Task, ratio
 
 
@@ -19,11 +20,14 @@ def in_new_process(code):
     return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
 
 
-def command(*words, cwd, **environment):
-    """Seconds, and peak memory in MB."""
-    started, quiet = time.perf_counter(), subprocess.DEVNULL
-    arguments = [sys.executable, "-m", "retroprop", *words]
-    with subprocess.Popen(arguments, cwd=cwd, env=os.environ | environment, stdout=quiet) as process:
+def command(*words, cwd, peer=False, **environment):
+    """Seconds, and peak memory in MB. What it prints goes to the file `output`."""
+    program = [peer_commands.__file__] if peer else ["-m", "retroprop"]
+    started, arguments = time.perf_counter(), [sys.executable, "-P", *program, *map(str, words)]
+    with (
+        Path(cwd, "output").open("wb") as output,
+        subprocess.Popen(arguments, cwd=cwd, env=os.environ | environment, stdout=output) as process,
+    ):
         _, status, usage = os.wait4(process.pid, 0)
     assert status == 0, words
     return time.perf_counter() - started, usage.ru_maxrss / 1e3
@@ -45,6 +49,19 @@ def start_up(options):
         table.row(name, value, ratio(value / seconds["import torch"], codes.get(name, (0, None))[1], at_most=True))
 
 
+def sweep(options):
+    table = Table("retroprop sweep on XOR, 2,000 epochs", "seeds", "seconds", "a JAX script", "lead")
+    recipe = ("--init", "book", "--lr", 2, "--no-shuffle", "--no-log")
+    with tempfile.TemporaryDirectory() as folder:
+        for seeds in (100,) if options.quick else (100, 30_000):
+            calls = {
+                "ours": partial(command, "sweep", "--seeds", seeds, *recipe, cwd=folder),
+                "JAX": partial(command, "sweep", seeds, 2000, cwd=folder, peer=True),
+            }
+            mine, theirs = options.timer.briefly().best(calls).values()
+            table.row(f"{seeds:,}", mine, theirs, ratio(theirs / mine))
+
+
 def book(options):
     """The plain loops would take half an hour, so they are timed per update, on the three long experiments."""
     table = Table("retroprop book", "cache", "seconds", "PyTorch loops, one way", "lead")
@@ -64,14 +81,22 @@ def book(options):
             table.row(cache, seconds, plain, ratio(plain / seconds, 10))
 
 
+def drawn_table(draw, rows):
+    frame = pd.DataFrame(draw.normal(size=(rows, 8)).round(4), columns=list("abcdefgh"))
+    frame = frame.assign(**{name: draw.choice(list("pqrstu"), rows) for name in "ijk"})
+    return frame.assign(y=np.where(frame["a"] * frame["b"] + (frame["i"] == "p") > draw.normal(size=rows), "yes", "no"))
+
+
 def scale(options):
-    table = Table("fit and predict on a CSV of 12 columns", "rows", "fit, s", "fit, MB", "predict, s", "predict, MB")
-    draw = np.random.default_rng(options.seed)
+    """The script trains one net, where `fit` trains fifteen."""
+    columns = ("fit, s", "fit, MB", "predict, s", "predict, MB", "accuracy on new rows")
+    table, draw = Table("A CSV of 12 columns", "rows", "by", *columns), np.random.default_rng(options.seed)
     for rows in (300,) if options.quick else (1000, 100_000, 1_000_000):
-        frame = pd.DataFrame(draw.normal(size=(rows, 8)).round(4), columns=list("abcdefgh"))
-        frame = frame.assign(**{name: draw.choice(list("pqrstu"), rows) for name in "ijk"})
-        frame["y"] = np.where(frame["a"] * frame["b"] + (frame["i"] == "p") > draw.normal(size=rows), "yes", "no")
         with tempfile.TemporaryDirectory() as folder:
-            frame.to_csv(f"{folder}/table.csv", index=False)
-            fit = command("fit", "table.csv", "--target", "y", cwd=folder)
-            table.row(f"{rows:,}", *fit, *command("predict", "model.safetensors", "table.csv", cwd=folder))
+            drawn_table(draw, rows).to_csv(f"{folder}/table.csv", index=False)
+            (new := drawn_table(draw, rows)).to_csv(f"{folder}/new.csv", index=False)
+            for by, words in (("retroprop", ("--target", "y", "--out")), ("a scikit-learn script", ())):
+                run = partial(command, cwd=folder, peer=not words)
+                costs = (*run("fit", "table.csv", *words, "model"), *run("predict", "model", "new.csv"))
+                accuracy = (pd.read_csv(f"{folder}/output")["prediction"] == new["y"]).mean()
+                table.row(f"{rows:,}", by, *costs, f"{accuracy:.1%}")

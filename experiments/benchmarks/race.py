@@ -4,6 +4,7 @@ import copy
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -89,6 +90,10 @@ class Timer:
                 times[name].append(seconds_of(call))
         return {name: min(found) for name, found in times.items()}
 
+    def per_call(self, calls: dict[str, Callable[[], object]]) -> dict[str, float]:
+        """Warm seconds for a call, over as many calls as fill the measuring time."""
+        return self.per_epoch({name: partial(_repeat, call) for name, call in calls.items()})
+
     def per_epoch(self, racers: dict[str, Racer]) -> dict[str, float]:
         """Warm seconds for an epoch, over as many epochs as fill the measuring time."""
         lengths = {}
@@ -101,6 +106,11 @@ class Timer:
             lengths[name] = max(1, round(epochs * self.seconds / seconds_of(lambda: racer(epochs))))  # noqa: B023
         best = self.best({name: (lambda name=name: racers[name](lengths[name])) for name in racers})
         return {name: best[name] / lengths[name] for name in racers}
+
+
+def _repeat(call, times):
+    for _ in range(times):
+        call()
 
 
 def seconds_of(call):

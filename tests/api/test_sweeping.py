@@ -211,3 +211,13 @@ def test_a_member_does_not_depend_on_torchs_threads_or_its_place(engine, sizes, 
     finally:
         torch.set_num_threads(threads)
     pd.testing.assert_frame_equal(results[0], results[1].sort_index(), check_exact=True)
+
+
+@engines
+def test_a_converged_perceptron_gets_every_row_right_despite_near_ties(engine):
+    x, y = rp.datasets.truth_table(lambda *bits: sum(bits) > 2, inputs=5)
+    rates = np.arange(1, 100) / 100
+    result = sweep(rp.Perceptron(5), x, y, init="zeros", lr=rates, epochs=300, dtype=torch.float32, **on(engine))
+    assert set(result.table["status"]) == {"converged"}
+    assert all(torch.equal(result.net(member)(x), y.float()) for member in range(len(rates)))
+    assert (result.table["accuracy"] == 1).all()

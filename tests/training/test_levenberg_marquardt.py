@@ -45,6 +45,8 @@ def test_it_never_holds_more_than_a_piece_of_the_jacobian(monkeypatch):
     x, y = rows([3, 2], 500)
     whole, sizes, jacobian = rp.train(mlp([3, 4, 2]), x, y, optimizer="lm", epochs=3), [], JACOBIANS["delta"]
     monkeypatch.setattr(levenberg_marquardt, "_JACOBIAN_ENTRIES", 2000)
-    monkeypatch.setitem(JACOBIANS, "delta", lambda *given: (sizes.append((j := jacobian(*given)).numel()), j)[1])
+    monkeypatch.setitem(
+        JACOBIANS, "delta", lambda *given: (sizes.append(sum(map(torch.numel, (j := jacobian(*given))[1]))), j)[1]
+    )
     assert gap(whole.net, rp.train(mlp([3, 4, 2]), x, y, optimizer="lm", epochs=3).net) < 1e-10
     assert max(sizes) <= 2000

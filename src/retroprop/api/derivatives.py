@@ -49,8 +49,8 @@ def row_gradients(
     """Each row's own gradient: [rows, *the parameter's shape], by name. Their mean is `gradients`."""
     check_method(method)
     network, found, examples, _ = checked_problem(net, x, y, loss)
-    _require_layers(network, "row_gradients")
-    return network.named(ROW_GRADIENTS[method](network.architecture, found, network.read(), *examples))
+    network.require_plain("row_gradients", remedy="")
+    return network.named(ROW_GRADIENTS[method](network.layers(), found, *examples))
 
 
 @torch.inference_mode(False)
@@ -58,14 +58,7 @@ def jacobian(net: nn.Module, x: Any, *, method: str = "delta") -> dict[str, Tens
     """∂output/∂parameter for each row: [rows, outputs, *the parameter's shape], by name."""
     check_method(method)
     network = inspect(net)
-    _require_layers(network, "jacobian")
+    network.require_plain("jacobian", remedy="")
     find_loss(network.architecture, SQUARED)  # refuses a step, which has no slope
-    weights = network.read()
-    return network.named(
-        JACOBIANS[method](network.architecture, weights, checked_inputs(network.architecture, x, weights))
-    )
-
-
-def _require_layers(network: Network, who: str) -> None:
-    if network.obstacle:
-        raise ValueError(f"{who} cannot honour {network.obstacle}")
+    layers = network.layers()
+    return network.named(JACOBIANS[method](layers, checked_inputs(network.architecture, x, layers[0].weight))[1])

@@ -16,7 +16,7 @@ from retroprop.networks.inputs import as_tensor
 from retroprop.networks.inspection import inspect
 from retroprop.training.data import checked_data, checked_row_weights
 from retroprop.training.job import Data, Job
-from retroprop.training.recipe import Recipe, engines_by_method, find_optimizer, step_of
+from retroprop.training.recipe import Recipe, engines_by_method, find_optimizer
 from retroprop.training.setup import make_job
 from retroprop.training.sweeps.grid import Grid, Replicates, Setting, bytes_needed
 
@@ -38,8 +38,7 @@ def architectures(nets: Any, activation: Any, output: Any, bias: Any) -> list[Ar
         if activation or output:
             raise ValueError("a module brings its own activations; give layer sizes to sweep over activations")
         (network := inspect(net)).require_plain("a sweep")
-        if not any(network.trainable):
-            raise ValueError("every parameter of this net is frozen, so there is nothing to train")
+        network.require_trainable()
         found.append(network.architecture)
     return found
 
@@ -54,7 +53,7 @@ def make_grid(
     options: dict[str, Any],
 ) -> Grid:
     """`rows` is (x, y, validation), and `own` holds the seeds, starts, row weights and validation masks."""
-    init = init or ("book" if step_of(shapes[0]) else "scaled")
+    init = init or ("book" if shapes[0].step else "scaled")
     options = options | {"shuffle_seed": checked_seed(options.get("shuffle_seed", 0), "shuffle_seed")}
     axes = {name: _values(options.pop(name), name) for name in _RECIPE_AXES if name in options}
     scales = _values(init_scale, "init_scale")

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import cached_property
 from pathlib import Path
+from statistics import NormalDist
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -88,8 +89,6 @@ class SweepResult:
         `succeeded` has one truth value a member, such as `result.table.loss < 0.01`. By default a member
         succeeds if it reaches the `target_loss` or, without one, if it gets every training row right.
         """
-        from scipy.stats import norm
-
         table = self.table
         if succeeded is None and self._grid.settings[0].recipe.target_loss is not None:
             succeeded = table["status"] == "converged"
@@ -102,7 +101,7 @@ class SweepResult:
             [table[key] for key in keys] or np.zeros(len(table)), observed=True
         )
         rates = groups.agg(members="size", successes="sum", rate="mean")
-        z, n, p = norm.ppf((1 + confidence) / 2), rates["members"], rates["rate"]
+        z, n, p = NormalDist().inv_cdf((1 + confidence) / 2), rates["members"], rates["rate"]
         centre, reach = p + z * z / (2 * n), z * np.sqrt(p * (1 - p) / n + (z / (2 * n)) ** 2)
         rates["low"], rates["high"] = (((centre + sign * reach) / (1 + z * z / n)).clip(0, 1) for sign in (-1, 1))
         return rates.reset_index(drop=not keys)

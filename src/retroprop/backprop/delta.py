@@ -42,9 +42,11 @@ def slopes(layers: list[Dense], outputs: list[Tensor], deltas: list[Tensor]) -> 
     return gradients
 
 
-def backpropagate(layers: list[Dense], loss: Loss, x: Tensor, y: Tensor, share: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """The loss terms, and the gradients of their sum, in which each row counts by its `share`."""
+def backpropagate(
+    layers: list[Dense], loss: Loss, x: Tensor, y: Tensor, share: Tensor
+) -> tuple[list[Tensor], Tensor, Tensor]:
+    """The gradients of the loss, in which each row counts by its `share`; then the last sums and outputs."""
     sums, outputs = forward(layers, x)
     delta = share * loss.output_delta(layers[-1].activation, sums[-1], outputs[-1], y)
     deltas = backward(layers, sums, outputs, delta)
-    return loss.reported_terms(sums[-1], outputs[-1], y), slopes(layers, outputs, deltas)
+    return slopes(layers, outputs, deltas), sums[-1], outputs[-1]

@@ -1,53 +1,61 @@
-"""One gradient for each row, and the Jacobian of the outputs, both ways."""
+"""One gradient for each row, and the Jacobian of the outputs, both ways. Each is a list with one tensor a parameter."""
 
 import torch
 from torch import Tensor
 
 from retroprop.backprop import autograd, delta
 from retroprop.formulas.losses import Loss
-from retroprop.networks.architecture import Architecture, Dense
+from retroprop.networks.architecture import Dense
 
 
-def delta_row_gradients(architecture: Architecture, loss: Loss, flat: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    """[rows, weights]"""
-    layers = architecture.with_weights(flat)
+def delta_row_gradients(layers: list[Dense], loss: Loss, x: Tensor, y: Tensor) -> list[Tensor]:
+    """[rows, *the parameter's shape]"""
     sums, outputs = delta.forward(layers, x)
-    last_delta = loss.output_delta(architecture.output, sums[-1], outputs[-1], y)
+    last_delta = loss.output_delta(layers[-1].activation, sums[-1], outputs[-1], y)
     return _row_slopes(layers, outputs, delta.backward(layers, sums, outputs, last_delta))
 
 
-def delta_jacobian(architecture: Architecture, flat: Tensor, x: Tensor) -> Tensor:
-    """[rows, outputs, weights]: the delta rule, passing back an error of 1 from each output in turn."""
-    layers = architecture.with_weights(flat)
+def delta_jacobian(layers: list[Dense], x: Tensor) -> tuple[Tensor, list[Tensor]]:
+    """The outputs, and [rows, outputs, *the parameter's shape]: it passes back an error of 1 from each output."""
     sums, outputs = delta.forward(layers, x)
-    errors = torch.eye(architecture.sizes[-1], dtype=x.dtype, device=x.device).unsqueeze(1)
-    last_delta = architecture.output.pass_back(sums[-1], outputs[-1], errors.expand(-1, len(x), -1))
-    return _row_slopes(layers, outputs, delta.backward(layers, sums, outputs, last_delta)).transpose(0, 1)
+    a = outputs[-1]
+    sums, outputs = ([values.unsqueeze(1) for values in part] for part in (sums, outputs))
+    errors = torch.eye(a.shape[1], dtype=x.dtype, device=x.device).expand(len(x), -1, -1)
+    last_delta = layers[-1].activation.pass_back(sums[-1], outputs[-1], errors)
+    return a, _row_slopes(layers, outputs, delta.backward(layers, sums, outputs, last_delta))
 
 
-def autograd_row_gradients(architecture: Architecture, loss: Loss, flat: Tensor, x: Tensor, y: Tensor) -> Tensor:
-    with torch.enable_grad():
-        copies, s, a = _one_net_a_row(architecture, flat, x)
-        return torch.autograd.grad(loss.terms(s, a, y).sum(), copies)[0]
+@torch.enable_grad()
+def autograd_row_gradients(layers: list[Dense], loss: Loss, x: Tensor, y: Tensor) -> list[Tensor]:
+    copies, s, a = _one_net_a_row(layers, x)
+    return list(torch.autograd.grad(loss.terms(s, a, y).sum(), copies))
 
 
-def autograd_jacobian(architecture: Architecture, flat: Tensor, x: Tensor) -> Tensor:
-    with torch.enable_grad():
-        copies, _, a = _one_net_a_row(architecture, flat, x)
-        columns = [torch.autograd.grad(total, copies, retain_graph=True)[0] for total in a.sum(0)]
-    return torch.stack(columns, 1)
+@torch.enable_grad()
+def autograd_jacobian(layers: list[Dense], x: Tensor) -> tuple[Tensor, list[Tensor]]:
+    copies, _, a = _one_net_a_row(layers, x)
+    columns = [torch.autograd.grad(total, copies, retain_graph=True) for total in a.sum(0)]
+    return a.detach(), [torch.stack(parts, 1) for parts in zip(*columns, strict=True)]
 
 
-def _row_slopes(layers: list[Dense], outputs: list[Tensor], deltas: list[Tensor]) -> Tensor:
-    # Each row becomes a batch of its own, so that nothing is summed across rows.
-    parts = delta.slopes(layers, [a.unsqueeze(-2) for a in outputs], [d.unsqueeze(-2) for d in deltas])
-    return torch.cat([part.flatten(deltas[-1].ndim - 1) for part in parts], -1)
+def _row_slopes(layers: list[Dense], outputs: list[Tensor], deltas: list[Tensor]) -> list[Tensor]:
+    """a_j·δ_i and δ_i, as in `delta.slopes`, but not summed over the rows."""
+    parts = []
+    for layer, a, d in zip(layers, outputs, deltas, strict=False):
+        parts += [d.unsqueeze(-1) * a.unsqueeze(-2)] + [d] * (layer.bias is not None)
+    return parts
 
 
-def _one_net_a_row(architecture: Architecture, flat: Tensor, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+def _one_net_a_row(layers: list[Dense], x: Tensor) -> tuple[list[Tensor], Tensor, Tensor]:
     """Gives each row its own copy of the weights, so that one backward pass keeps the rows apart."""
-    copies = flat.detach().expand(len(x), -1).requires_grad_()
-    s, a = autograd.forward(architecture.with_weights(copies), x.unsqueeze(1))
+    copies: list[Tensor] = []
+
+    def copied(part: Tensor) -> Tensor:
+        copies.append(part.detach().expand(len(x), *part.shape).requires_grad_())
+        return copies[-1]
+
+    own = [Dense(copied(w), None if u is None else copied(u), f) for w, u, f in layers]
+    s, a = autograd.forward(own, x.unsqueeze(1))
     return copies, s.squeeze(1), a.squeeze(1)
 
 

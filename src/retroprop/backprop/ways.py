@@ -27,13 +27,11 @@ def gradient(
 ) -> dict[str, Tensor]:
     """The gradient of the rows' mean loss, for each trainable parameter."""
     names = list(compress(network.parameters, network.trainable))
-    share = (x.new_ones(len(x)) if row_weights is None else row_weights).unsqueeze(-1) / len(x)
+    share = x.new_full((1, 1), 1 / len(x)) if row_weights is None else row_weights.unsqueeze(-1) / len(x)
     with mode_for(method):
         if method == "delta":
             network.require_plain("the delta way")
-            layers = network.architecture.with_weights(network.read())
-            parts = compress(delta.backpropagate(layers, loss, x, y, share)[1], network.trainable)
-            return dict(zip(names, parts, strict=True))
+            return network.named(delta.backpropagate(network.layers(), loss, x, y, share)[0])
         if not names:
             return {}
         if network.obstacle:

@@ -136,7 +136,7 @@ def _final_error(run: Run, rows: Rows) -> float:
     """`run.loss` would flatter a net that follows the rows as they come: it is met while the weights move."""
     network = inspect(run.net)
     x, y = (part.to(network.device) for part in rows)
-    sums, outputs = delta.forward(network.architecture.with_weights(network.read()), x)
+    sums, outputs = delta.forward(network.layers(), x)
     return run.recipe.loss.reported_terms(sums[-1], outputs[-1], y).sum().item() / len(x)
 
 

@@ -38,7 +38,7 @@ def explain(
     if model and (example or options):
         raise ValueError("--model brings its own net, so it takes no example, layers, seed or activations")
 
-    from retroprop.book.chapters.worked import MAZUR_RATE
+    from retroprop.book.worked_step import MAZUR_RATE
     from retroprop.reports import explanation, terminal
 
     net, inputs, targets = _saved(model) if model else _example(example, options)

@@ -1,5 +1,7 @@
 """The `retroprop` command. Commands import torch only once they run, so that help is instant."""
 
+import atexit
+import gc
 import sys
 import warnings
 from typing import Any
@@ -27,6 +29,9 @@ def main() -> None:
     for stream in (sys.stdout, sys.stderr):
         stream.reconfigure(encoding="utf-8")  # type: ignore[union-attr]
     warnings.formatwarning = _as_note
+    # Importing torch and reading a table make millions of objects and no garbage, so collecting is wasted.
+    gc.set_threshold(200_000)
+    atexit.register(gc.freeze)
     try:
         app()
     except (ValueError, OSError, MemoryError) as error:

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from retroprop.formulas.catalogue import Catalogue, name_of, takes
+from retroprop.formulas.catalogue import Catalogue, is_ours, name_of, takes
 
 
 @dataclass(frozen=True, repr=False)
@@ -38,6 +38,10 @@ class Activation:
         if not (takes(self.value, 1) and takes(self.slope, 2 + self.row_wise)):
             raise TypeError("an Activation takes two functions: value(s) and slope(s, a)")
         object.__setattr__(self, "name", self.name or name_of(self.value, "custom"))
+
+    @property
+    def built_in(self) -> bool:
+        return is_ours(self.slope) and (is_ours(self.value) or self == ACTIVATIONS.entries.get(self.name))
 
     def pass_back(self, s: Tensor, a: Tensor, error: Tensor) -> Tensor:
         """δ = ∂E/∂s, given the error ∂E/∂a."""

@@ -43,6 +43,11 @@ def takes(function: Any, count: int) -> bool:
     return True
 
 
+def is_ours(function: Any) -> bool:
+    """Whether this package defines the function. It then reads no variable that a user may change."""
+    return (getattr(getattr(function, "func", function), "__module__", None) or "").startswith("retroprop.formulas.")
+
+
 def name_of(function: object, fallback: str) -> str:
     """A function's own name, unless it is a lambda or has none."""
     name = getattr(function, "__name__", "")

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from retroprop.formulas.activations import SIGMOID, SOFTMAX, Activation
-from retroprop.formulas.catalogue import Catalogue, name_of, takes
+from retroprop.formulas.catalogue import Catalogue, is_ours, name_of, takes
 
 Terms = Callable[[Tensor, Tensor], Tensor]
 
@@ -38,6 +38,10 @@ class Loss:
         if not (takes(self.value, 2) and takes(self.slope, 2)):
             raise TypeError("a Loss takes two functions: value(a, y) and slope(a, y)")
         object.__setattr__(self, "name", self.name or name_of(self.value, "custom"))
+
+    @property
+    def built_in(self) -> bool:
+        return all(map(is_ours, (self.value, self.slope, self.reported or self.value)))
 
     def terms(self, s: Tensor, a: Tensor, y: Tensor) -> Tensor:
         """The terms that training lowers, from the last layer's sums and outputs."""

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from retroprop.formulas.catalogue import Catalogue, name_of, takes
+from retroprop.formulas.catalogue import Catalogue, is_ours, name_of, takes
 
 
 class Settings(NamedTuple):
@@ -47,7 +47,7 @@ class UpdateRule:
 
     @property
     def built_in(self) -> bool:
-        return getattr(self.step, "func", self.step).__module__ == __name__
+        return is_ours(self.step)
 
     def apply(self, w: Tensor, g: Tensor, settings: Settings, *memory: Tensor) -> tuple[Tensor, ...]:
         result = self.step(w, g, settings, *memory)

@@ -9,9 +9,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import torch
 
-from retroprop.formulas.activations import ACTIVATIONS, Activation
+from retroprop.formulas.activations import Activation
 from retroprop.formulas.batching import Batching
-from retroprop.formulas.losses import LOSSES, Loss
+from retroprop.formulas.losses import Loss
 from retroprop.formulas.updates import SGD, Settings, UpdateRule
 from retroprop.kernel.layout import Line, Matrix, ceil_div
 from retroprop.kernel.tracing import Formula, trace
@@ -128,12 +128,12 @@ class Plan:
         return self.section_size + (0 if self.section_size % 256 else 64)
 
     @cached_property
-    def places(self) -> torch.Tensor:
+    def places(self) -> np.ndarray:
         """The place in a section of each entry of the flat weights."""
         parts = []
         for layer, matrix, start in zip(self.layers, self.matrices, self.threshold_starts, strict=False):
             parts += [matrix.places().ravel(), start + np.arange(layer.outputs * layer.has_bias)]
-        return torch.from_numpy(np.concatenate(parts))
+        return np.concatenate(parts)
 
     @cached_property
     def buffers(self) -> dict[tuple[str, int], tuple[int, int]]:
@@ -244,14 +244,8 @@ def _trace_formulas(architecture: Architecture, loss: Loss, rule: UpdateRule) ->
 
 def _traced(tracer: Callable, *formulas: Activation | Loss | UpdateRule) -> Any:
     # A user's formula may read a variable that has since changed, so only built-in ones are remembered.
-    built_in = all(_is_built_in(formula) for formula in formulas)
+    built_in = all(formula.built_in for formula in formulas)
     return _remembered(tracer, *formulas) if built_in else tracer(*formulas)
-
-
-def _is_built_in(formula: Activation | Loss | UpdateRule) -> bool:
-    if isinstance(formula, UpdateRule):
-        return formula.built_in
-    return formula in (ACTIVATIONS.entries.get(formula.name), LOSSES.entries.get(formula.name))
 
 
 @lru_cache(maxsize=256)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from torch import Tensor
 
 from retroprop.formulas.activations import ACTIVATIONS, IDENTITY, SIGMOID, Activation
+from retroprop.formulas.step import Step
 
 ActivationChoice = str | Activation
 MOST_WEIGHTS = 10**9
@@ -63,6 +64,11 @@ class Architecture:
     @property
     def output(self) -> Activation:
         return self.layers[-1].activation
+
+    @property
+    def step(self) -> Step | None:
+        """A perceptron's step."""
+        return self.output.value if isinstance(self.output.value, Step) else None
 
     @cached_property
     def shapes(self) -> list[tuple[int, ...]]:

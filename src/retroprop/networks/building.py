@@ -2,7 +2,6 @@
 
 from torch import Tensor
 
-from retroprop.formulas.step import Step
 from retroprop.networks.architecture import Architecture
 from retroprop.networks.inspection import inspect
 from retroprop.networks.mlp import MLP, Layered
@@ -10,10 +9,10 @@ from retroprop.networks.perceptron import Perceptron
 
 
 def build(architecture: Architecture, flat: Tensor, seed: int | None) -> Layered:
-    step, layers = architecture.output.value, architecture.layers
+    step, layers = architecture.step, architecture.layers
     common: dict = {"init": "zeros", "seed": seed, "dtype": flat.dtype, "device": flat.device}
     net: Layered
-    if isinstance(step, Step) and len(layers) == 1 and layers[0].has_bias:
+    if step and len(layers) == 1 and layers[0].has_bias:
         convention = "note" if step.fires_on_tie else "book"
         options: dict = {"coding": (step.true, step.false), "fires_above": step.fires_above, "convention": convention}
         net = Perceptron(*architecture.sizes, **options | common)

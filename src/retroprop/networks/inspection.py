@@ -1,22 +1,23 @@
 """Reads a module's architecture and weights, and finds what only eager autograd could honour."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, replace
-from itertools import pairwise
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import compress, pairwise
+from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
-from torch.nn.utils import parametrize
 
 from retroprop.formulas import activations
 from retroprop.formulas.activations import IDENTITY, Activation, ActivationLayer
-from retroprop.networks.architecture import Architecture, Layer, unflatten
+from retroprop.networks.architecture import Architecture, Dense, Layer, unflatten
 from retroprop.networks.inputs import checked_dtype
 from retroprop.networks.mlp import Layered
 
-_HOOKS = ("forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks")
+_HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_own_hooks, _global_hooks = attrgetter(*_HOOKS), attrgetter(*(f"_global{hooks}" for hooks in _HOOKS))
 
 
 @dataclass(frozen=True)
@@ -54,14 +55,22 @@ class Network:
             for parameter, values in zip(self.parameters.values(), unflatten(flat, self.shapes), strict=True):
                 parameter.copy_(values)
 
-    def named(self, flat: Tensor) -> dict[str, Tensor]:
-        """The trainable parameters' parts of a flat vector, by name."""
-        parts = zip(self.parameters.items(), unflatten(flat, self.shapes), strict=True)
-        return {name: part for (name, parameter), part in parts if parameter.requires_grad}
+    def layers(self) -> list[Dense]:
+        """The layers with the present weights, which record no graph."""
+        detached = (parameter.detach() for parameter in self.parameters.values())
+        return self.architecture.with_parameters([part.clone() if part.is_inference() else part for part in detached])
 
-    def require_plain(self, who: str) -> None:
+    def named(self, parts: Sequence[Tensor]) -> dict[str, Tensor]:
+        """Of one part for each parameter, the trainable parameters' by name."""
+        return dict(compress(zip(self.parameters, parts, strict=True), self.trainable))
+
+    def require_plain(self, who: str, remedy: str = "; method='autograd' trains such a net eagerly") -> None:
         if self.obstacle:
-            raise ValueError(f"{who} cannot honour {self.obstacle}; method='autograd' trains such a net eagerly")
+            raise ValueError(f"{who} cannot honour {self.obstacle}{remedy}")
+
+    def require_trainable(self) -> None:
+        if not any(self.trainable):
+            raise ValueError("every parameter of this net is frozen, so there is nothing to train")
 
 
 def inspect(module: nn.Module) -> Network:
@@ -75,20 +84,26 @@ def inspect(module: nn.Module) -> Network:
     if len({(parameter.dtype, parameter.device) for parameter in parameters.values()}) > 1:
         raise ValueError("the net's parameters differ in dtype or device; move it with net.to(...)")
     checked_dtype(next(iter(parameters.values())).dtype)
-    layers = tuple(_layer(linear, activation) for linear, activation in pairs)
+    tensors = [_tensors_of(linear) for linear, _ in pairs]
+    layers = tuple(_layer(*own, activation) for own, (_, activation) in zip(tensors, pairs, strict=True))
     for below, above in pairwise(layers):
         if below.outputs != above.inputs:
             raise ValueError(f"a layer of {below.outputs} outputs feeds one of {above.inputs} inputs")
-    obstacle = next(_obstacles(module, [linear for linear, _ in pairs], parameters), None)
+    obstacle = next(_obstacles(module, [part for own in tensors for part in own if part is not None], parameters), None)
     return Network(module, Architecture(layers), parameters, pairs[-1][0], obstacle)
 
 
-def _layer(linear: nn.Linear, activation: Activation) -> Layer:
+def _tensors_of(linear: nn.Linear) -> tuple[Tensor, Tensor | None]:
     if not isinstance(linear, nn.Linear):
         raise ValueError(f"{linear!r} is not supported: layers must be nn.Linear")
-    outputs, inputs = linear.weight.shape
-    layer = Layer(inputs, outputs, activation, linear.bias is not None, linear.weight.requires_grad)
-    return replace(layer, trains_bias=linear.bias.requires_grad) if layer.has_bias else layer
+    return linear.weight, linear.bias
+
+
+def _layer(weight: Tensor, bias: Tensor | None, activation: Activation) -> Layer:
+    outputs, inputs = weight.shape
+    return Layer(
+        inputs, outputs, activation, bias is not None, weight.requires_grad, bias is None or bias.requires_grad
+    )
 
 
 def _leaves(module: nn.Module, name: str = "") -> Iterator[tuple[str, nn.Module]]:
@@ -138,21 +153,20 @@ def _activation_of(module: nn.Module) -> Activation | None:
     return activations.ACTIVATIONS.entries.get(own_class.__name__.lower())
 
 
-def _obstacles(module: nn.Module, linears: list[nn.Linear], parameters: dict) -> Iterator[str]:
-    if any(getattr(torch_module, f"_global_{hooks}") for hooks in _HOOKS):
+def _obstacles(module: nn.Module, used: list[Tensor], parameters: dict) -> Iterator[str]:
+    if any(_global_hooks(torch_module)):
         yield "a global module hook"
     for name, part in module.named_modules():
         where = f"layer {name!r}" if name else type(module).__name__
-        if parametrize.is_parametrized(part):
+        if "parametrizations" in part._modules:
             yield f"the parametrization of {where}"
-        if any(getattr(part, f"_{hooks}") for hooks in _HOOKS):
+        if any(_own_hooks(part)):
             yield f"the hook on {where}"
         if "forward" in vars(part) or not type(part).forward.__module__.startswith(("torch.nn.", "retroprop.")):
             yield f"the overridden forward of {where}"
     for name, parameter in parameters.items():
         if parameter._backward_hooks:
             yield f"the hook on {name!r}"
-    used = [tensor for linear in linears for tensor in (linear.weight, linear.bias) if tensor is not None]
     if len({tensor.data_ptr() for tensor in used}) < len(used):
         yield "tied weights"
     if list(map(id, used)) != list(map(id, parameters.values())):

@@ -15,7 +15,7 @@ from retroprop.networks.inspection import inspect
 from retroprop.reports.explanation_page import Explanation, Line, Section
 from retroprop.reports.explanation_values import Values, by_autograd, by_delta
 from retroprop.training.data import check_reachable, checked_examples
-from retroprop.training.recipe import check_count, check_number, find_loss, step_of
+from retroprop.training.recipe import check_count, check_number, find_loss
 
 MOST_WEIGHTS = 300
 
@@ -36,14 +36,13 @@ def explain(
     """
     network = inspect(net)
     architecture, weights = network.architecture, network.read()
-    if network.obstacle:
-        raise ValueError(f"explain follows the delta rule, which cannot honour {network.obstacle}")
+    network.require_plain("explain follows the delta rule, which", remedy="")
     if architecture.weight_count > MOST_WEIGHTS:
         raise ValueError(
             f"a {sizes_text(architecture.sizes)} net has {architecture.weight_count:,} weights, too many to "
             f"read: explain takes up to {MOST_WEIGHTS}, and rp.gradients any number"
         )
-    lr = (0.3 if step_of(architecture) else 0.4) if lr is None else lr
+    lr = (0.3 if architecture.step else 0.4) if lr is None else lr
     check_number("the learning rate lr", lr, "above 0", lambda rate: rate > 0)
     found = find_loss(architecture, loss)
     inputs, targets = checked_examples(architecture, found, x, y, weights)
@@ -107,7 +106,7 @@ class _Writer:
 
     def _error(self, title: str, symbol: str, after: bool) -> Section:
         s, a = self.hand.ends[after]
-        last, step = len(self.architecture.sizes), step_of(self.architecture)
+        last, step = len(self.architecture.sizes), self.architecture.step
         if self.loss == SQUARED:
             formula = f"E = ½ Σ_i (t_i − a_i^({last}))²"
             terms = [f"½ ({_difference(t, a_i)})²" for t, a_i in zip(self.target, a, strict=True)]
@@ -132,7 +131,7 @@ class _Writer:
         """A loss that is paired with its activation gives δ at once."""
         f, s, t = self.loss.paired_with, self.hand.sums[k], self.target
         assert f
-        if not (step_of(self.architecture) or self.loss in (BINARY_CROSS_ENTROPY, CROSS_ENTROPY)):
+        if not (self.architecture.step or self.loss in (BINARY_CROSS_ENTROPY, CROSS_ENTROPY)):
             return f"L′(s_i^({k + 2}), t_i)", [f"L′({_listed(pair)})" for pair in torch.stack([s, t], 1)]
         answer = f"a_i^({k + 2})" if f == self.architecture.output else f"{f.name}(s^({k + 2}))_i"
         total, times = (" · Σ_j t_j", f" · {_number(t.sum())}") if f.row_wise else ("", "")

@@ -56,7 +56,8 @@ class Contest:
         table["ramps"] = np.repeat([candidate.ramps for candidate in self.candidates], self.members)
         table["share"] = np.repeat(shares / shares.sum() / self.members, self.members)
         chosen = np.flatnonzero(table["share"]).tolist()
-        nets = [self._for_all_inputs(result.net(k), self.candidates[k // self.members]) for k in chosen]
+        width = self._width(table["ramps"][chosen].any())
+        nets = [self._widened(result.net(k), self.candidates[k // self.members], width) for k in chosen]
         return Ensemble(nets, table["share"][chosen].tolist()), table
 
     def _folds(self) -> np.ndarray:
@@ -118,9 +119,9 @@ class Contest:
         # For classes this is the Brier score, which a few confident mistakes sway less than the log loss.
         return float(np.average(((answers - y) ** 2).sum(1), weights=weights))
 
-    def _for_all_inputs(self, net: Layered, candidate: Candidate) -> Layered:
+    def _widened(self, net: Layered, candidate: Candidate, width: int) -> Layered:
         """The same net without its padding, and with weights of 0 on any ramps that it did not see."""
-        architecture, width, used = inspect(net).architecture, self._width(True), self._width(candidate.ramps)
+        architecture, used = inspect(net).architecture, self._width(candidate.ramps)
         first, *rest = (parameter.detach() for parameter in net.parameters())
         first = functional.pad(first[:, :used], (0, width - used))
         layers = (replace(architecture.layers[0], inputs=width), *architecture.layers[1:])

@@ -1,6 +1,7 @@
 """From a user's targets to a net's, and back to the original labels and units."""
 
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -88,6 +89,10 @@ class ClassCoding:
     def width(self) -> int:
         return sum(map(len, self.classes))
 
+    @cached_property
+    def _indexes(self) -> list[pd.Index]:
+        return list(map(pd.Index, self.classes))
+
     def same_as(self, other: "ClassCoding") -> bool:
         return [labels.tolist() for labels in self.classes] == [labels.tolist() for labels in other.classes]
 
@@ -95,11 +100,11 @@ class ClassCoding:
         _check_target_count(y, len(self.classes))
         limits.check_limit(len(y) * self.width, limits.MAX_ENCODED, "rows times classes")
         values, start = np.zeros((len(y), self.width), np.float32), 0
-        for labels, column in zip(self.classes, _columns(y), strict=True):
-            codes = pd.Index(labels).get_indexer(column)
+        for labels, column in zip(self._indexes, _columns(y), strict=True):
+            codes = labels.get_indexer(column)
             if (codes < 0).any():
                 raise ValueError(
-                    f"y holds the label {column[codes < 0][0]!r}, which is not among the classes {labels!r}"
+                    f"y holds the label {column[codes < 0][0]!r}, which is not among the classes {labels.tolist()!r}"
                 )
             values[np.arange(len(y)), start + codes] = 1
             start += len(labels)

@@ -1,6 +1,7 @@
 """From a table's numbers and category codes to a net's inputs, fitted on the training rows alone."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from itertools import accumulate, pairwise
 from typing import Any
 
@@ -66,16 +67,28 @@ class Encoding:
     def transform(self, numbers: np.ndarray, codes: np.ndarray, dtype: Any, ramps: bool = True) -> np.ndarray:
         width = self.width if ramps else self.plain_width
         inputs = np.zeros((len(numbers), width), dtype)
-        missing = np.isnan(numbers)
-        numbers = np.where(missing, self.centres, numbers)
-        scaled = (numbers - self.centres) / self.spreads
-        inputs[:, : len(self.centres)] = scaled / np.hypot(1, scaled / _SOFT_LIMIT)
-        inputs[:, len(self.centres) : len(self.centres) + len(self.flagged)] = missing[:, self.flagged]
+        if (missing := np.isnan(numbers)).any():
+            numbers = np.where(missing, self.centres, numbers)
+            inputs[:, len(self.centres) : len(self.centres) + len(self.flagged)] = missing[:, self.flagged]
+        scaled = ((numbers - self.centres) / self.spreads).clip(-1e100, 1e100)  # so that its square is finite
+        np.divide(scaled, np.sqrt(1 + scaled * scaled * _SOFT_LIMIT**-2), out=inputs[:, : len(self.centres)])
         starts = accumulate(self.level_counts, initial=len(self.centres) + len(self.flagged))
         for start, column in zip(starts, codes.T, strict=False):
             known = np.flatnonzero(column >= 0)  # an unseen level raises no flag
             inputs[known, start + column[known]] = 1
-        bins = ((k, low, high) for k, cuts in enumerate(self.edges) for low, high in pairwise(cuts))
-        for place, (k, low, high) in zip(range(self.plain_width, width), bins, strict=False):
-            inputs[:, place] = np.clip((numbers[:, k] - low) / (high - low), 0, 1) - 0.5
+        if width > self.plain_width:
+            columns, low, high = self._bins
+            risen = numbers.take(columns, 1)
+            risen -= low
+            risen /= high - low
+            np.subtract(risen.clip(0, 1, out=risen), 0.5, out=inputs[:, self.plain_width :])
         return inputs
+
+    def without_ramps(self) -> "Encoding":
+        return replace(self, edges=[[] for _ in self.edges])
+
+    @cached_property
+    def _bins(self) -> list[np.ndarray]:
+        """Each ramp's number, and the two ends of its bin."""
+        bins = [(k, *ends) for k, cuts in enumerate(self.edges) for ends in pairwise(cuts)]
+        return list(map(np.array, zip(*bins, strict=True)))

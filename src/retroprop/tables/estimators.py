@@ -14,8 +14,10 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
 
+from retroprop.backprop import autograd
 from retroprop.formulas.activations import Activation
 from retroprop.formulas.updates import UpdateRule
+from retroprop.networks.architecture import Dense
 from retroprop.networks.ensemble import Ensemble
 from retroprop.networks.inputs import checked_device
 from retroprop.tables import candidates
@@ -101,6 +103,8 @@ class _Estimator(MultiOutputMixin, BaseEstimator, ABC):
         targets = self.coding_.encode(y)
         contest = Contest(parsed, targets, weights, chosen, self.members, validates, self._seed(), like, options)
         self.net_, self.members_ = contest.run(self.n_jobs, self.log_dir, self.progress)
+        if not (self.members_["ramps"] & (self.members_["share"] > 0)).any():
+            self.preparation_ = self.preparation_.without_ramps()
 
     def _learn_more(self, X: Any, y: Any, sample_weight: Any) -> Self:
         fitted = hasattr(self, "net_")
@@ -121,11 +125,13 @@ class _Estimator(MultiOutputMixin, BaseEstimator, ABC):
         """The outputs of `net_`. They are in float64, so that no answer depends on the rows beside it."""
         check_is_fitted(self)
         parsed = self.preparation_.parse(self._table(X, reset=False))
-        state = {name: tensor.double() for name, tensor in self.net_.state_dict().items()}
         outputs = np.empty((len(parsed.numbers), self.coding_.width))
-        for rows, inputs in parsed.chunks(np.float64):
-            x = torch.from_numpy(inputs).to(self.net_.shares.device)
-            outputs[rows] = torch.func.functional_call(self.net_, state, (x,)).cpu().numpy()
+        with torch.inference_mode():
+            shares, members = self.net_.shares.double(), list(map(_in_float64, self.net_.members))
+            for rows, inputs in parsed.chunks(np.float64):
+                x = torch.from_numpy(inputs).to(shares.device)
+                answers = torch.stack([autograd.forward(layers, x)[1] for layers in members], -1)
+                outputs[rows] = (answers @ shares / shares.sum()).cpu().numpy()
         return outputs
 
     def predict(self, X: Any) -> np.ndarray:
@@ -273,6 +279,11 @@ class Classifier(ClassifierMixin, _Estimator):
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
         return tags
+
+
+def _in_float64(net: Any) -> list[Dense]:
+    pairs = zip(net.layers, net.activations, strict=True)
+    return [Dense(layer.weight.double(), layer.bias.double(), activation) for layer, activation in pairs]
 
 
 def _holds_text(X: Any) -> bool:

@@ -1,7 +1,7 @@
 """Everything between a user's rows and a net's inputs."""
 
 from collections.abc import Hashable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -12,7 +12,7 @@ from retroprop.tables.columns import Columns
 from retroprop.tables.encoding import Encoding
 
 Table: TypeAlias = pd.DataFrame | np.ndarray  # an array holds only numbers, with NaN for missing ones
-_NUMBERS_AT_ONCE = 2**20
+_NUMBERS_AT_ONCE = 2**17  # so that they stay in the cache
 
 
 @dataclass(frozen=True)
@@ -37,6 +37,9 @@ class Preparation:
         encoding = Encoding.fit(numbers, columns.level_counts if columns else [], weights)
         return cls(columns, encoding), Parsed(encoding, numbers, codes)
 
+    def without_ramps(self) -> "Preparation":
+        return replace(self, encoding=self.encoding.without_ramps())
+
     def parse(self, table: Table) -> "Parsed":
         return Parsed(self.encoding, *_parse(self.columns, table))
 
@@ -50,7 +53,7 @@ class Parsed:
     codes: np.ndarray
 
     def chunks(self, dtype: Any, ramps: bool = True) -> Iterator[tuple[slice, np.ndarray]]:
-        step = max(1, _NUMBERS_AT_ONCE // max(self.encoding.width, 256))
+        step = max(1, _NUMBERS_AT_ONCE // max(self.encoding.width, 64))
         for first in range(0, len(self.numbers), step):
             rows = slice(first, first + step)
             yield rows, self.encoding.transform(self.numbers[rows], self.codes[rows], dtype, ramps)

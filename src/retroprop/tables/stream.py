@@ -1,6 +1,6 @@
 """`partial_fit`: learning from rows that come a few at a time."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -48,11 +48,11 @@ class Stream:
         table = pd.concat(tables) if isinstance(tables[0], pd.DataFrame) else np.concatenate(tables)
         y, weights = np.concatenate(ys), np.concatenate(all_weights)
         preparation, parsed = Preparation.fit_transform(table, weights, *estimator._column_choices())
-        encoding = replace(preparation.encoding, edges=[[] for _ in preparation.encoding.edges])
+        preparation = preparation.without_ramps()
         coding = estimator._coding(y, weights)
         targets, candidate = coding.encode(y), self.candidate
         net = MLP(
-            [encoding.width, *candidate.hidden_layers, coding.width],
+            [preparation.encoding.width, *candidate.hidden_layers, coding.width],
             activation=candidate.activation,
             output=targets.output,
             init_scale=candidate.init_scale,
@@ -60,7 +60,7 @@ class Stream:
             dtype=torch.float32,
             device=estimator.device,
         )
-        estimator.preparation_, estimator.coding_ = replace(preparation, encoding=encoding), coding
+        estimator.preparation_, estimator.coding_ = preparation, coding
         estimator.net_, self.runs = Ensemble([net]), []
         self._train(estimator, parsed.inputs(np.float32, ramps=False), y, weights)
 

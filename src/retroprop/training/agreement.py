@@ -12,6 +12,7 @@ from retroprop.backprop import ways
 from retroprop.backprop.rows import JACOBIANS
 from retroprop.formulas.stopping import Ledger
 from retroprop.formulas.updates import Settings, UpdateRule
+from retroprop.networks.architecture import unflatten
 from retroprop.training.engines.choice import choose_engine
 from retroprop.training.job import LEVENBERG_MARQUARDT, Examples, Search
 from retroprop.training.loop import Training
@@ -86,7 +87,8 @@ class Audit(Observer):
             copy = Population.starting(weights[None].clone(), 1, Ledger(), row_weights)
             training = Training(choose_engine(probing, copy, solo.run.engine, 1).engine, copy)
             training.advance_to(1, threading.Event())
-            found.append(torch.cat([g.flatten() for g in network.named(training.population().memory[0, 0]).values()]))
+            by_engine = network.named(unflatten(training.population().memory[0, 0], job.shapes))
+            found.append(torch.cat([g.flatten() for g in by_engine.values()]))
             by_autograd = ways.gradient(
                 network, job.loss, *batch, None if row_weights is None else row_weights[0], "autograd"
             )
@@ -94,11 +96,11 @@ class Audit(Observer):
         return _gap_beyond_rounding(torch.stack(found), torch.stack(expected))
 
     def _search_gap(self) -> float:
-        job, weights = self.solo.job, self.solo.network.read()
+        job, layers = self.solo.job, self.solo.network.layers()
         if job.rule != LEVENBERG_MARQUARDT:
             return math.nan  # random search uses no derivative
         x = sampled(job, job.training).x[:256]
-        return ways.relative_gap(*([JACOBIANS[way](job.architecture, weights, x)] for way in (job.method, "autograd")))
+        return ways.relative_gap(*(JACOBIANS[way](layers, x)[1] for way in (job.method, "autograd")))
 
 
 def _gap_beyond_rounding(found: Tensor, expected: Tensor) -> float:

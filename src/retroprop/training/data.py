@@ -1,5 +1,6 @@
 """Checks the rows that a user brings, before any weight changes."""
 
+import math
 from typing import Any
 
 import torch
@@ -10,7 +11,6 @@ from retroprop.networks.architecture import Architecture
 from retroprop.networks.inputs import as_tensor
 from retroprop.training.job import Data, Examples
 from retroprop.training.population import MASKED
-from retroprop.training.recipe import step_of
 
 _ROUNDING = 1e-6  # scaling to [0, 1] may land this far outside
 
@@ -45,13 +45,14 @@ def checked_examples(
         )
     if len(x) != len(y):
         raise ValueError(f"{x_name} has {len(x)} rows and {y_name} has {len(y)}: their shapes must match")
-    _check_terms(loss, y[:2])
+    if not loss.built_in:
+        _check_terms(loss, y[:2])
     return Examples(x, y.contiguous())
 
 
 def check_reachable(architecture: Architecture, loss: Loss, y: Tensor, name: str = "y") -> None:
     """Refuses targets that no weights could produce."""
-    if step := step_of(architecture):
+    if step := architecture.step:
         stray = y[(y != step.true) & (y != step.false)]
         if len(stray):
             raise ValueError(
@@ -117,7 +118,7 @@ def _numbers(values: Any, like: Tensor, name: str) -> Tensor:
 
 
 def _check_finite(values: Tensor, name: str) -> None:
-    if values.sum().isfinite() or values.isfinite().all():  # the sum is far quicker, but may overflow
+    if math.isfinite(values.sum()) or values.isfinite().all():  # the sum is far quicker, but may overflow
         return
     place = (~values.isfinite()).nonzero()[0].tolist()
     what = "NaN" if values[tuple(place)].isnan() else f"infinity, or a number too large for {values.dtype},"

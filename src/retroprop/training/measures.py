@@ -10,7 +10,6 @@ from retroprop.formulas.losses import Loss
 from retroprop.networks.architecture import Architecture
 from retroprop.networks.inspection import Network
 from retroprop.training.job import Examples, Job
-from retroprop.training.recipe import step_of
 from retroprop.training.solo import Solo
 
 _SATURATED = 0.01  # of a bounded activation's range, from either end
@@ -40,7 +39,7 @@ def sampled_gradient(solo: Solo, method: str) -> dict[str, Tensor]:
 
 def class_coding(architecture: Architecture, y: Tensor) -> tuple[float, float] | None:
     """The (false, true) of targets that stand for classes."""
-    step = step_of(architecture)
+    step = architecture.step
     codings = [(step.false, step.true)] if step else [(0.0, 1.0), (-1.0, 1.0)]
     return next((coding for coding in codings if ((y == coding[0]) | (y == coding[1])).all()), None)
 
@@ -78,7 +77,7 @@ def scores(
         spread = mean((y.cpu() - mean(y)) ** 2)
         return torch.where(spread > 0, 1 - mean((a - y) ** 2) / spread, torch.nan).nanmean(-1)[..., 0]
     wanted = y == coding[1]
-    if y.shape[1] > 1 and (wanted.sum(1) == 1).all() and not step_of(architecture):
+    if y.shape[1] > 1 and (wanted.sum(1) == 1).all() and not architecture.step:
         right = (a.argmax(-1) == y.argmax(-1)).unsqueeze(-1)
     else:
         right = ((a > sum(coding) / 2) == wanted).all(-1, keepdim=True)

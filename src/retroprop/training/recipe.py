@@ -11,7 +11,7 @@ import numpy as np
 
 from retroprop.formulas.losses import LOSSES, SQUARED, Loss
 from retroprop.formulas.schedules import Schedule
-from retroprop.formulas.step import Step, perceptron_loss
+from retroprop.formulas.step import perceptron_loss
 from retroprop.formulas.stopping import Ledger
 from retroprop.formulas.updates import SGD, UPDATE_RULES, UpdateRule, sgd_for
 from retroprop.networks.architecture import Architecture
@@ -121,15 +121,9 @@ def _defaults(architecture: Architecture, optimizer: UpdateRule | Search) -> dic
     defaults: dict[str, Any] = {"lr": optimizer.lr, "batch_size": None if optimizer.full_batch else 1}
     if optimizer.name == "nesterov":
         defaults["momentum"] = 0.9
-    if step_of(architecture):  # the book's rate; it stops after a pass with no mistake
+    if architecture.step:  # the book's rate; it stops after a pass with no mistake
         defaults |= {"target_loss": 0.0} | ({"lr": 0.3} if optimizer == SGD else {})
     return defaults
-
-
-def step_of(architecture: Architecture) -> Step | None:
-    """A perceptron's step."""
-    value = architecture.output.value
-    return value if isinstance(value, Step) else None
 
 
 def find_optimizer(choice: Any) -> UpdateRule | Search:
@@ -144,7 +138,7 @@ def find_optimizer(choice: Any) -> UpdateRule | Search:
 
 
 def find_loss(architecture: Architecture, choice: str | Loss | None) -> Loss:
-    if step := step_of(architecture):
+    if step := architecture.step:
         if len(architecture.layers) > 1:
             raise ValueError("a step has no slope to pass an error back through, so a step network cannot train")
         if choice not in (None, "perceptron", perceptron_loss(step)):

@@ -10,12 +10,12 @@ from retroprop.training.data import scaled_row_weights
 from retroprop.training.engines import levenberg_marquardt
 from retroprop.training.job import LEVENBERG_MARQUARDT, Data, Job
 from retroprop.training.population import Population
-from retroprop.training.recipe import Recipe, step_of
+from retroprop.training.recipe import Recipe
 
 
 def keeps_pocket(architecture: Architecture, data: Data) -> bool:
     """A perceptron with no validation rows keeps the weights that did best on its training rows."""
-    return step_of(architecture) is not None and not data.validates
+    return architecture.step is not None and not data.validates
 
 
 def make_job(architecture: Architecture, recipe: Recipe, data: Data, population: bool = False) -> Job:

@@ -13,17 +13,18 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from retroprop.backprop.ways import gradient, mode_for
+from retroprop.backprop.ways import mode_for
 from retroprop.formulas.stopping import COLUMN, DIVERGED, RUNNING, STATUS_NAMES, Ledger
 from retroprop.networks.inspection import Network
 from retroprop.training.engines.choice import choose_engine
 from retroprop.training.job import Data, Search
 from retroprop.training.loop import Training
 from retroprop.training.population import Population
-from retroprop.training.recipe import Recipe, step_of
+from retroprop.training.recipe import Recipe
 from retroprop.training.run import Checkpoint, Run
 from retroprop.training.separability import Question
 from retroprop.training.setup import keeps_pocket, make_job, make_population
+from retroprop.training.ties import correct_near_ties
 
 
 class Solo:
@@ -32,8 +33,7 @@ class Solo:
         self.network, self.recipe, self.data = network, recipe, data
         if recipe.method == "delta" or isinstance(recipe.optimizer, Search):
             network.require_plain("the delta way" if recipe.method == "delta" else recipe.optimizer.name)
-        if not any(network.trainable):
-            raise ValueError("every parameter of this net is frozen, so there is nothing to train")
+        network.require_trainable()
         weights = network.read()
         if not weights.isfinite().all():
             raise ValueError("the net's own weights hold NaN or infinity; start from a new net")
@@ -85,26 +85,11 @@ class Solo:
         diverged = self.population.column("status")[0] == DIVERGED
         self.network.write((self.population.kept if diverged else self.population.weights)[0])
         self._mark_checkpoint()
-        if step_of(self.job.architecture) and self.run.loss == 0 and not self.training.running:
-            self._confirm_perceptron()
-
-    def _confirm_perceptron(self) -> None:
-        """A sum within rounding of the tie may fall on the other side when the module adds it up.
-
-        That is a mistake like any other, so the rule corrects it and the run goes on.
-        """
-        assert self.training
-        job, weights = self.job, self.population.row_weights
-        gradients = gradient(self.network, job.loss, *job.training, None if weights is None else weights[0], job.method)
-        if not any(part.any() for part in gradients.values()):
-            return
-        for name, part in self.network.named(self.population.weights[0]).items():
-            part -= self.recipe.lr * job.rows * gradients[name]
-        self.population.column("status")[0], self.run.losses[-1] = RUNNING, 1 / job.rows
-        self.population.column("best_loss")[0] = math.inf
-        self._earlier_seconds, self._batch = self.run.seconds, 0
-        self.training = Training(self.training.engine, self.population, self.run.epochs)
-        self.network.write(self.population.weights[0])
+        if not self.training.running and len(correct_near_ties(self.job, self.population)):
+            self.run.losses[-1] = self.population.column("loss")[0]
+            self._earlier_seconds, self._batch = self.run.seconds, 0
+            self.training = Training(self.training.engine, self.population, self.run.epochs)
+            self.network.write(self.population.weights[0])
 
     def _mark_checkpoint(self) -> None:
         running = self.population.column("status")[0] == RUNNING
@@ -137,7 +122,7 @@ class Solo:
             run.best_epoch = int(ledger.best_epoch)
         self.network.write(final_weights(self.population))
         self._mark_checkpoint()
-        if (step := step_of(self.job.architecture)) and run.epochs:
+        if (step := self.job.architecture.step) and run.epochs:
             run._separability = self._separability(step.true)
 
     def _separability(self, true: float) -> Callable[[], bool | None]:

@@ -46,7 +46,7 @@ def teach(lesson: Lesson) -> None:
 
 def _worked_sums(lesson: Lesson) -> None:
     network = inspect(Perceptron(2, **lesson.placement).set([0.9812, 3.7193], 2.1415))
-    layers = network.architecture.with_weights(network.read())
+    layers = network.layers()
     sums, _ = delta.forward(layers, datasets.and_()[0][:2].to(lesson.device))
     lesson.check("the sums at (1, 1) and (1, 0)", "6.842, 3.1227", sums[0])
 

@@ -1,33 +1,16 @@
 """Numbers worked on paper: the sigmoid, the book's chain rule, and Matt Mazur's step."""
 
 from itertools import product
-from typing import Any
 
 import torch
-from torch import Tensor
 
 from retroprop.api.derivatives import jacobian
 from retroprop.book.lesson import Lesson
+from retroprop.book.worked_step import MAZUR_RATE, mazur
 from retroprop.formulas.activations import SIGMOID
 from retroprop.networks.mlp import MLP
 from retroprop.reports import figures
 from retroprop.reports.explanation import explain
-
-MAZUR_RATE = 0.5
-_MAZUR_WEIGHTS = {
-    "layers.0.weight": [[0.15, 0.20], [0.25, 0.30]],
-    "layers.0.bias": [0.35, 0.35],
-    "layers.1.weight": [[0.40, 0.45], [0.50, 0.55]],
-    "layers.1.bias": [0.60, 0.60],
-}
-
-
-def mazur(device: Any = None) -> tuple[MLP, Tensor, Tensor]:
-    """The 2-2-2 net, input and target of Matt Mazur's worked step, whose rate is 0.5."""
-    net = MLP([2, 2, 2], seed=0, dtype=torch.float64, device=device)
-    like = next(net.parameters())
-    net.load_state_dict({name: like.new_tensor(values) for name, values in _MAZUR_WEIGHTS.items()})
-    return net, like.new_tensor([[0.05, 0.10]]), like.new_tensor([[0.01, 0.99]])
 
 
 def teach(lesson: Lesson) -> None:

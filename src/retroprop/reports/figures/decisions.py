@@ -95,7 +95,7 @@ def _first_layer(net: nn.Module) -> tuple[np.ndarray, np.ndarray, Step | None]:
     sizes = network.architecture.sizes
     if (sizes[0], sizes[-1]) != (2, 1):
         raise ValueError(f"decisions are drawn for 2 inputs and 1 output, not for a {sizes_text(sizes)} net")
-    w, u, f = network.architecture.with_weights(network.read())[0]
+    w, u, f = network.layers()[0]
     return (array(w), np.zeros(len(w)) if u is None else array(u), f.value if isinstance(f.value, Step) else None)
 
 

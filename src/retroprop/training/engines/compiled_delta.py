@@ -5,6 +5,7 @@ import os
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -54,9 +55,8 @@ class KernelEngine(Engine):
         blocks = len(population) // plan.lanes
         state = population.weights.new_zeros(blocks, plan.sections, plan.section_stride, plan.lanes)
         parts = [population.weights, *population.memory.unbind(1), population.kept]
-        self.places = plan.places.to(job.device)
-        for section, part in zip(state.unbind(1), parts, strict=False):
-            section.index_copy_(1, self.places, self._to_lanes(part))
+        for number, part in enumerate(parts):
+            _indexable(state)[:, number][:, plan.places] = _indexable(self._to_lanes(part))
         validation = job.validation or job.training
         nothing = state.new_zeros(1)
         self.arrays: dict[str, Tensor] = dict.fromkeys(ARRAYS, nothing) | {
@@ -121,7 +121,8 @@ class KernelEngine(Engine):
         return self.arrays["ledger"].cpu().numpy()[:, getattr(COLUMN, name)].ravel()
 
     def store(self) -> Population:
-        sections = self.arrays["state"][:, : self.plan.memory + 2].index_select(2, self.places)
+        state, places = _indexable(self.arrays["state"])[:, : self.plan.memory + 2], self.plan.places
+        sections = torch.as_tensor(state.take(places, 2) if isinstance(state, np.ndarray) else state[:, :, places])
         sections = sections.permute(0, 3, 1, 2).flatten(0, 1)
         ledger = self.arrays["ledger"].mT.flatten(0, 1).to("cpu", copy=True)
         return replace(
@@ -131,6 +132,11 @@ class KernelEngine(Engine):
     def _to_lanes(self, table: Tensor) -> Tensor:
         """[members, entries] as [blocks, entries, lanes]."""
         return table.unflatten(0, (-1, self.lanes)).mT
+
+
+def _indexable(tensor: Tensor) -> Any:
+    """On a CPU numpy picks entries faster, and wakes no threads to compete with the kernel's."""
+    return tensor.numpy() if tensor.is_cpu else tensor
 
 
 @cache

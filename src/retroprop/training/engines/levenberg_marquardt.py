@@ -1,7 +1,8 @@
 """Levenberg–Marquardt: each epoch solves (JᵀJ + λ·I)·step = Jᵀ·miss, and raises λ until the loss falls."""
 
 import math
-from typing import Any
+from functools import partial
+from itertools import compress
 
 import torch
 from torch import Tensor
@@ -13,6 +14,7 @@ from retroprop.formulas.stopping import COLUMN
 from retroprop.training.engines.tensors import row_losses, summed_loss
 from retroprop.training.engines.walking import WalkingEngine
 from retroprop.training.job import Job
+from retroprop.training.population import Population
 
 MOST_WEIGHTS = 4096  # the normal equations take memory as the square of this, and time as its cube
 _JACOBIAN_ENTRIES = 2**20
@@ -30,6 +32,14 @@ class LevenbergMarquardtEngine(WalkingEngine):
         self.batching = Batching.of(job.rows, job.rows, max(1, _JACOBIAN_ENTRIES // entries_per_row))
         self.updates_per_second = 10
 
+    def load(self, population: Population) -> None:
+        super().load(population)
+        places = torch.arange(len(self.weights), device=self.job.device)
+        self._moving = places if self.trainable is None else places[self.trainable]
+        self._identity = torch.eye(len(self._moving), dtype=torch.float64, device=self.job.device)
+        self._trial = self.weights.clone()
+        self._forward_of_trial = partial(autograd.forward, self.job.architecture.with_weights(self._trial))
+
     def train(self, x: Tensor, y: Tensor, weights: Tensor | None, pieces: list[Piece], factor: float) -> None:
         for piece in pieces:
             rows = slice(piece.first - pieces[0].first, piece.last - pieces[0].first)
@@ -39,14 +49,12 @@ class LevenbergMarquardtEngine(WalkingEngine):
 
     def _add(self, x: Tensor, y: Tensor, weights: Tensor | None, piece: Piece) -> None:
         job = self.job
-        s, a = self.forward(x)
-        self.book_losses(row_losses(job.loss.terms(s, a, y), weights), [piece])
-        jacobian = JACOBIANS[job.method](job.architecture, self.weights, x)
-        jacobian = jacobian if self.trainable is None else jacobian[..., self.trainable]
-        system = torch.cat([jacobian, (y - a).unsqueeze(-1)], -1).double()
+        a, jacobian = JACOBIANS[job.method](self.layers, x)
+        self.book_losses(row_losses(job.loss.value(a, y), weights), [piece])
+        system = torch.cat([part.reshape(y.numel(), -1) for part in (*compress(jacobian, job.trainable), y - a)], 1)
+        system = system.double()
         if weights is not None:
-            system *= weights.clamp(min=0).double().sqrt()[:, None, None]
-        system = system.flatten(0, 1)
+            system *= weights.clamp(min=0).double().sqrt().repeat_interleave(y.shape[1])[:, None]
         products = system.T @ system  # JᵀJ, bordered by Jᵀ·miss
         self._products: Tensor = products if piece.opens_batch else self._products + products
 
@@ -56,29 +64,22 @@ class LevenbergMarquardtEngine(WalkingEngine):
         if not math.isfinite(loss):
             return
         curvature, descent = self._products[:-1, :-1], self._products[:-1, -1:]
-        identity = torch.eye(len(curvature), dtype=torch.float64, device=job.device)
         damping = float(self.memory[0][0] if entries[COLUMN.updates] else entries[COLUMN.lr])
         growth = 2.0
-        moving: Any = slice(None) if self.trainable is None else self.trainable
         while damping < _DAMPING_RANGE[1]:
-            factor, failed = torch.linalg.cholesky_ex(curvature + damping * identity)
+            factor, failed = torch.linalg.cholesky_ex(curvature.add(self._identity, alpha=damping))
             if not failed:
                 step = torch.cholesky_solve(descent, factor)
-                trial = self.weights.clone()
-                trial[moving] += step[:, 0].to(job.dtype)
-                gain = loss - self._loss_at(trial)
+                torch.index_add(self.weights, 0, self._moving, step.view(-1).to(job.dtype), out=self._trial)
+                gain = loss - float(summed_loss(job, self._forward_of_trial, job.training, self.row_weights))
                 if gain > 0:
                     # Nielsen's (1999) rule: trust the linear model as far as it foretold the gain.
-                    foretold = float((step * (damping * step + descent)).sum()) / 2
+                    foretold = float(step.T @ descent.add(step, alpha=damping)) / 2
                     damping *= max(1 / 3, 1 - (2 * min(gain / foretold, 1) - 1) ** 3) if foretold > 0 else 1
-                    self.weights.copy_(trial)
+                    self.weights.copy_(self._trial)
                     self.memory[0].fill_(max(damping, _DAMPING_RANGE[0]))
                     entries[COLUMN.updates] += 1
                     return
             damping, growth = damping * growth, growth * 2
         # No step lowers the loss, however short: this is a minimum, to the dtype's precision.
         entries[COLUMN.target_loss] = math.inf
-
-    def _loss_at(self, flat: Tensor) -> float:
-        layers = self.job.architecture.with_weights(flat)
-        return float(summed_loss(self.job, lambda x: autograd.forward(layers, x), self.job.training, self.row_weights))

@@ -110,8 +110,8 @@ class MatrixEngine(StepwiseEngine):
 
     def backpropagate(self, x: Tensor, y: Tensor, share: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
         with AlignedProducts() if self.job.on_one_thread else nullcontext():
-            terms, gradients = delta.backpropagate(self.layers, self.job.loss, x, y, share)
-        return terms, list(compress(gradients, self.job.trainable))
+            gradients, s, a = delta.backpropagate(self.layers, self.job.loss, x, y, share)
+        return self.job.loss.reported_terms(s, a, y), list(compress(gradients, self.job.trainable))
 
 
 class EagerEngine(StepwiseEngine):

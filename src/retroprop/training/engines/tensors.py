@@ -50,15 +50,16 @@ def row_losses(terms: Tensor, weights: Tensor | None) -> Tensor:
     return losses if weights is None else torch.where(weights > 0, weights * losses, 0)
 
 
-def summed_loss(job: Job, forward: Callable, examples: Examples, weights: Tensor | None) -> Tensor:
+def summed_loss(job: Job, forward: Callable, examples: Examples, weights: Tensor | None) -> np.ndarray:
     """The rows' total loss, where forward(x) gives the last layer's sums and outputs."""
     total: Any = 0.0
-    for first in range(0, len(examples.x), limit := piece_limit(job)):
-        rows = slice(first, first + limit)
-        s, a = forward(examples.x[rows])
-        terms = job.loss.reported_terms(s, a, examples.y[rows])
-        losses = row_losses(terms, None if weights is None else weights[..., rows])
-        total = total + losses.to("cpu", torch.float64).cumsum(-1)[..., -1]  # in order, whatever the layout
+    rows, limit = len(examples.x), piece_limit(job)
+    for first in range(0, rows, limit):
+        x, y = examples if rows <= limit else (part[first : first + limit] for part in examples)
+        terms = job.loss.reported_terms(*forward(x), y)
+        losses = row_losses(terms, None if weights is None else weights[..., first : first + limit])
+        with np.errstate(all="ignore"):
+            total = total + losses.cpu().numpy().cumsum(-1, np.float64)[..., -1]  # in order, whatever the layout
     return total
 
 

@@ -85,7 +85,7 @@ class WalkingEngine(TensorEngine):
     def _close_members_epoch(self) -> bool:
         finite = (self.weights * 0).sum(-1).cpu().numpy() == 0
         with np.errstate(all="ignore"):
-            keep = self._judge(finite, self._validation_sum().numpy() if self.job.validation else None, np.where)
+            keep = self._judge(finite, self._validation_sum() if self.job.validation else None, np.where)
         torch.where(torch.from_numpy(keep).to(self.job.device)[:, None], self.weights, self.kept, out=self.kept)
         return bool((self.entries[COLUMN.status] == RUNNING).any())
 
@@ -96,7 +96,7 @@ class WalkingEngine(TensorEngine):
         return keep
 
     @torch.no_grad()
-    def _validation_sum(self) -> Tensor:
+    def _validation_sum(self) -> np.ndarray:
         assert self.job.validation
         return summed_loss(self.job, self.forward, self.job.validation, self.validation_weights)
 

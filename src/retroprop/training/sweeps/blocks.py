@@ -12,6 +12,7 @@ from torch import Tensor
 from retroprop.backprop.ways import mode_for
 from retroprop.formulas.stopping import RUNNING, STATUS_NAMES, Ledger
 from retroprop.networks.initialisation import starting_weights
+from retroprop.training.engines.base import Engine
 from retroprop.training.engines.choice import choose_engine
 from retroprop.training.job import Data, Job
 from retroprop.training.loop import Training
@@ -19,6 +20,7 @@ from retroprop.training.population import Population
 from retroprop.training.setup import make_population
 from retroprop.training.sweeps.scoring import score_members
 from retroprop.training.threads import torch_on_this_thread
+from retroprop.training.ties import correct_near_ties
 
 STATUSES = (*STATUS_NAMES, "interrupted")
 
@@ -69,8 +71,18 @@ class Block:
                 if not halt.is_set():
                     with np.errstate(over="ignore"):
                         curves[:, point] = training.column("loss")[self.has_curve]
-            outcome = self._outcome(training.population(), curves, self.scored and not halt.is_set())
+            population = training.population()
+            self._train_past_near_ties(engine, population, halt)
+            outcome = self._outcome(population, curves, self.scored and not halt.is_set())
         return outcome._replace(engine=engine.name, note=note or "")
+
+    def _train_past_near_ties(self, engine: Engine, population: Population, halt: Halt) -> None:
+        while len(reopened := correct_near_ties(self.job, population)):
+            epochs = population.column("epochs")[reopened].astype(int)
+            for epoch in np.unique(epochs).tolist():
+                training = Training(engine, population.take(members := reopened[epochs == epoch]), epoch)
+                training.advance_to(int(self.curve_epochs[-1]), halt)
+                population.put(members, training.population())
 
     def _starting_weights(self) -> Tensor:
         seeds, init, scale, given = self.start
