@@ -1,5 +1,7 @@
 """Many nets through `rp.sweep`, with its start-up and its table included."""
 
+from itertools import islice
+
 import numpy as np
 import torch
 
@@ -30,6 +32,13 @@ def cases(options):
         yield task, [rp.MLP(sizes, seed=seed, dtype=task.dtype) for seed in range(members)], target
 
 
+def batched_cases(options):
+    draw = np.random.default_rng(options.seed + 5)
+    for widest, members in ((8, 2048), (20, 1024), (60, 128)):
+        task = Task(drawn_sizes(draw, widest), 256, int(draw.integers(4, 65)), seed=members - 1)
+        yield task, [rp.MLP(task.sizes, seed=seed) for seed in range(members)]
+
+
 def last_of(racer):
     return lambda epochs: racer(epochs)[-1]
 
@@ -49,12 +58,13 @@ def populations(options):
 def autograd_populations(options):
     columns = ("torch.func.vmap", "eager", "lead", "compiled", "lead")
     table = Table("Populations by autograd, ns a row and net", "nets", *columns)
-    for task, nets, _ in list(cases(options))[:5]:
+    online = [(task, nets) for task, nets, _ in islice(cases(options), 5)]
+    for task, nets in online + ([] if options.quick else list(batched_cases(options))):
         racers = {"eager": ours(task, len(nets), method="autograd", engine="eager")}
         racers["vmap"] = last_of(peers.torch_vmap(task, nets))
         same_learning(task, *racers.values())
         seconds, cells = options.timer.per_epoch(racers), []
-        if not options.quick:  # a run just long enough to be compiled by default
+        if not options.quick and task.batch == 1:  # a run just long enough to be compiled by default
             compiled, epochs = ours(task, len(nets), method="autograd", engine="compiled"), -(-20_000 // task.rows)
             same_learning(task, compiled, racers["vmap"])
             seconds["compiled"] = seconds_of(lambda: compiled(epochs)) / epochs  # noqa: B023

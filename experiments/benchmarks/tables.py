@@ -22,7 +22,7 @@ from experiments.benchmarks.race import Table, ratio
 CLASSES = {"penguins": "species", "titanicsurvival": "survived", "cells": "class", "attrition": "Attrition"}
 CLASSES |= {"wa_churn": "churn", "fgl": "type"}
 NUMBERS = {"college": "Outstate", "carseats": "Sales", "mcycle": "accel", "ames": "Sale_Price", "computers": "price"}
-SPLITS = 2
+SPLITS, SPLITS_OF_A_SMALL_TABLE = 2, 8  # on up to 400 rows, one mistake moves the error a long way
 
 
 def prepared(model):
@@ -75,14 +75,15 @@ def tables(options):
         return print("\nWithout --tables, the estimators' suite is left out.")
     rows = []
     with empty_cache():
-        for seed in range(options.seed, options.seed + SPLITS):
+        for seed in range(options.seed, options.seed + SPLITS_OF_A_SMALL_TABLE):
             for name, target in (CLASSES | NUMBERS).items():
                 frame = pd.read_csv(Path(options.tables) / f"{name}.csv")
-                rows += [row | {"table": name} for row in measure(frame, target, name in CLASSES, seed)]
+                if seed < options.seed + SPLITS or len(frame) <= 400:
+                    rows += [row | {"table": name} for row in measure(frame, target, name in CLASSES, seed)]
     results = pd.DataFrame(rows)
     errors = results.pivot_table("error", "table", "model", sort=False)
-    seconds = results.pivot_table("seconds", "seed", "model", "sum", sort=False)
-    table = Table(f"Held-out error rate or RMSE, the mean of {SPLITS} splits", "table", *errors)
+    seconds = results.pivot_table("seconds", "seed", "model", "sum", sort=False).iloc[:SPLITS]
+    table = Table("Held-out error rate or RMSE, the mean over the splits", "table", *errors)
     for name, row in errors.iterrows():
         table.row(name, *row)
     targets = {"MLP": 0.9, "MLP, stopped early": 0.9, "RealMLP": 1}

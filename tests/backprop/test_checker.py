@@ -158,3 +158,10 @@ def test_no_false_alarm_on_1000_correct_nets():
         assert report.verdict != "fail", f"seed {seed}\n{report}"
         verdicts.append(report.verdict)
     assert verdicts.count("inconclusive") < 50  # dead ReLUs, and rows of zeros with no thresholds
+
+
+@pytest.mark.parametrize("slope", [lambda s, a: (1 - a * a).sum(-1), lambda s, a: None])
+def test_a_slope_of_the_wrong_shape_is_named(slope):
+    net = rp.MLP([2, 3, 1], activation=rp.Activation(torch.tanh, slope, name="mine"), seed=0)
+    with pytest.raises(ValueError, match="slope of the activation 'mine' must give one number for each sum"):
+        rp.check_gradients(net, *rp.datasets.xor())

@@ -6,6 +6,7 @@ from hypothesis import strategies as st
 
 import retroprop as rp
 from retroprop.kernel import plan
+from retroprop.training import loop
 from tests.support import flat, gap, mlp, rows
 
 
@@ -55,3 +56,16 @@ def test_a_team_of_threads_changes_no_bit(sizes, batch_size, monkeypatch):
         run = rp.train(mlp(sizes, activation="tanh"), x, y, epochs=3, lr=0.05, **options)
         results.append(np.concatenate([flat(run.net), run.losses, run.validation_losses]))
     assert all(np.array_equal(results[0], other) for other in results)
+
+
+@pytest.mark.parametrize("sizes", [[9, 61, 5], [70, 3, 50, 2]], ids=["along the outputs", "along the inputs"])
+def test_deferring_updates_to_the_next_row_changes_only_rounding(sizes, monkeypatch):
+    assert_matches_the_matrix_form(sizes, 23, weighted=True)
+    runs = []
+    for seconds in (0.1, 0):  # at 0, each stretch is one row, and settles it
+        monkeypatch.setattr(loop, "_STRETCH_SECONDS", seconds)
+        net = mlp(sizes)
+        net.layers[1].weight.requires_grad_(False)
+        runs.append(rp.train(net, *rows(sizes, 23), epochs=3))
+    assert gap(runs[0].net, runs[1].net) == 0
+    assert torch.equal(runs[0].net.layers[1].weight, mlp(sizes).layers[1].weight)

@@ -14,7 +14,7 @@ from retroprop.networks.initialisation import checked_seed
 from retroprop.networks.inputs import checked_device
 from retroprop.reports import figures
 from retroprop.reports.events import claim_folders
-from retroprop.training.recipe import check_count, check_number
+from retroprop.training.recipe import check_count, check_rate
 
 
 def run(name: str, **options: Any) -> Result:
@@ -48,7 +48,7 @@ def run_all(
     if layers is not None:
         layers = _checked_layers(layers, chosen)
     if lr is not None:
-        check_number("the learning rate lr", lr, "above 0", lambda rate: rate > 0)
+        check_rate(lr)
     check_count("epochs", epochs, optional=True)
     shared: dict[str, Any] = {
         "seed": checked_seed(seed),

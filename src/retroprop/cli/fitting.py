@@ -72,17 +72,10 @@ def fit(
 
 
 def _check_replaceable(out: Path) -> None:
-    import safetensors
+    from retroprop.storage import container
 
-    if not out.is_file() or not out.stat().st_size:
-        return
-    try:
-        with safetensors.safe_open(out, "np") as file:
-            if "retroprop" in (file.metadata() or {}):
-                return
-    except safetensors.SafetensorError:
-        pass
-    raise ValueError(f"{out} exists and is not a retroprop model; choose another --out, or delete it first")
+    if out.is_file() and out.stat().st_size and not container.is_ours(out):
+        raise ValueError(f"{out} exists and is not a retroprop model; choose another --out, or delete it first")
 
 
 def _show_reading(columns: Any, split: Any) -> None:

@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from retroprop.book.contents import EXPERIMENTS
 from retroprop.cli.options import parse_layers
 
-_BOOK_TABLES = {"xor": [4, 4], "digits": [4, 4], "series": [5, 5]}  # with the book's hidden layers
+_BOOK_TABLES = ("xor", "digits", "series")
 
 
 class Problem(NamedTuple):
@@ -30,7 +31,7 @@ def load_problem(
         from retroprop.book import datasets
 
         x, y = getattr(datasets, source)()
-        return Problem(x, y, _BOOK_TABLES[source])
+        return Problem(x, y, list(EXPERIMENTS[source].layers or ())[1:-1])
     from retroprop.tables.coding import ClassCoding, NumberCoding
     from retroprop.tables.preparation import Preparation
     from retroprop.tables.reading import read_table

@@ -43,7 +43,7 @@ def sweep(
     folder: Annotated[Path | None, Option(help="Keeps finished blocks, to resume from.")] = None,
     jobs: Annotated[int | None, Option(help="Threads; all cores by default.")] = None,
     scheduler: Annotated[str | None, Option(help="A Dask scheduler's address.")] = None,
-    engine: Annotated[str | None, Option(help="kernel, matrix, cuda or eager.")] = None,
+    engine: Annotated[str | None, Option(help="kernel, matrix, cuda, compiled or eager.")] = None,
     device: options.Device = "cpu",
     log_dir: options.LogDir = Path("runs"),
     log: options.Log = True,
@@ -97,7 +97,7 @@ def sweep(
         result.to_csv(out)
     _show(result, rated=target_loss is not None or ("accuracy" in result.table and not target))
     if result.log_dir:
-        (result.log_dir / "curves.png").write_bytes(result.plot_curves()._repr_png_())  # type: ignore[attr-defined]
+        result.plot_curves().savefig(result.log_dir / "curves.png")
         print(f"The curves are in {result.log_dir}.")
     if (result.table["status"] == "interrupted").any():
         raise typer.Exit(options.INTERRUPTED)

@@ -45,7 +45,13 @@ class Activation:
 
     def pass_back(self, s: Tensor, a: Tensor, error: Tensor) -> Tensor:
         """δ = ∂E/∂s, given the error ∂E/∂a."""
-        return self.slope(s, a, error) if self.row_wise else error * self.slope(s, a)
+        if self.row_wise:
+            return self.slope(s, a, error)
+        slope = self.slope(s, a)
+        try:
+            return error * slope
+        except (RuntimeError, TypeError) as cause:
+            raise ValueError(f"the slope of the activation {self.name!r} must give one number for each sum") from cause
 
     def module(self) -> nn.Module:
         """This activation as a layer for an `nn.Sequential`."""
@@ -107,7 +113,7 @@ def _relu_slope(s: Tensor, a: Tensor) -> Tensor:
     return s > 0
 
 
-RELU = ACTIVATIONS.add(Activation(torch.relu, _relu_slope, "relu", bounds=_POSITIVE, gain=_RECTIFIER_GAIN))
+ACTIVATIONS.add(Activation(torch.relu, _relu_slope, "relu", bounds=_POSITIVE, gain=_RECTIFIER_GAIN))
 
 
 def _leaky_relu_slope(s: Tensor, a: Tensor, leak: float) -> Tensor:
@@ -129,16 +135,14 @@ def _softplus_slope(s: Tensor, a: Tensor) -> Tensor:
     return torch.where(s > 20, 1.0, torch.sigmoid(s))  # torch's softplus is s itself above 20
 
 
-SOFTPLUS = ACTIVATIONS.add(
-    Activation(functional.softplus, _softplus_slope, "softplus", bounds=_POSITIVE, gain=_RECTIFIER_GAIN)
-)
+ACTIVATIONS.add(Activation(functional.softplus, _softplus_slope, "softplus", bounds=_POSITIVE, gain=_RECTIFIER_GAIN))
 
 
 def _softsign_slope(s: Tensor, a: Tensor) -> Tensor:
     return 1 / (1 + s.abs()) ** 2
 
 
-SOFTSIGN = ACTIVATIONS.add(Activation(functional.softsign, _softsign_slope, "softsign", bounds=(-1, 1)))
+ACTIVATIONS.add(Activation(functional.softsign, _softsign_slope, "softsign", bounds=(-1, 1)))
 
 
 def _silu_slope(s: Tensor, a: Tensor) -> Tensor:
@@ -146,9 +150,7 @@ def _silu_slope(s: Tensor, a: Tensor) -> Tensor:
     return gate + a * (1 - gate)
 
 
-SILU = ACTIVATIONS.add(
-    Activation(functional.silu, _silu_slope, "silu", bounds=(-0.27847, math.inf), gain=_RECTIFIER_GAIN)
-)
+ACTIVATIONS.add(Activation(functional.silu, _silu_slope, "silu", bounds=(-0.27847, math.inf), gain=_RECTIFIER_GAIN))
 
 
 def _gelu_slope(s: Tensor, a: Tensor) -> Tensor:
@@ -157,9 +159,7 @@ def _gelu_slope(s: Tensor, a: Tensor) -> Tensor:
     return share_below + s * density
 
 
-GELU = ACTIVATIONS.add(
-    Activation(functional.gelu, _gelu_slope, "gelu", bounds=(-0.16998, math.inf), gain=_RECTIFIER_GAIN)
-)
+ACTIVATIONS.add(Activation(functional.gelu, _gelu_slope, "gelu", bounds=(-0.16998, math.inf), gain=_RECTIFIER_GAIN))
 
 
 def _sine_slope(s: Tensor, a: Tensor) -> Tensor:

@@ -3,9 +3,10 @@
 from collections.abc import Iterator
 from typing import Any
 
+from retroprop.kernel.layout import Matrix
 from retroprop.kernel.operations import REDUCTIONS
 from retroprop.kernel.plan import Plan
-from retroprop.kernel.products import Products, Rows, Share, Span
+from retroprop.kernel.products import ALONE, Owed, Products, Rows, Share, Span
 from retroprop.kernel.values import Array, Machine, Value, Variable
 
 _MOST_LOCAL_NUMBERS = 1024
@@ -21,14 +22,20 @@ class Pass:
         self.a = {k: self._rows("a", k) for k in range(last)}
         self.s = {k: self._rows("s", k) for k in range(1, last + 1)}
         self.delta = {k: self._rows("delta", k) for k in range(1, last + 1)}
+        self.earlier_a = {k: self._rows("earlier a", k) for k in plan.deferred}
         self.y = self._rows("y", last)
         self.row_weight, self.row_loss = self._rows("weight", last).array, self._rows("loss", last).array
 
-    def forward(self, rows: Span) -> None:
+    def forward(self, rows: Span, catch_up: Any = None) -> None:
+        """With `catch_up`, each weight first takes the last row's deferred update."""
         for k in range(1, self.last + 1):
             matrix, bias = self.plan.matrices[k - 1], self._thresholds(k)
+            owed = self._owed(k - 1, catch_up) if catch_up and k - 1 in self.earlier_a else None
             # s_i = u_i + Σ_j a_j·w_ji
-            self.products.multiply(matrix, self.a[k - 1], self.s[k], rows, matrix.along_outputs, bias)
+            self.products.multiply(matrix, self.a[k - 1], self.s[k], rows, matrix.along_outputs, bias, owed)
+            if owed:
+                for row, v, _ in self._each_vector(k - 1, rows):
+                    self.earlier_a[k - 1].store(row, v, self.a[k - 1].vector(row, v))
             if k < self.last:
                 for row, v, filled in self._each_vector(k, rows):
                     # a_i = f(s_i)
@@ -64,13 +71,24 @@ class Pass:
         """Calls apply(place, gradient, width, filled) on each vector of weights that trains."""
         for k, (layer, matrix) in enumerate(zip(self.plan.layers, self.plan.matrices, strict=True)):
             a, delta = self.a[k], self.delta[k + 1]
-            if layer.trains_weight:
+            if layer.trains_weight and k not in self.earlier_a:
                 # ∂E/∂w_ji = a_j·δ_i
-                across, along = (a, delta) if matrix.along_outputs else (delta, a)
-                self.products.outer(matrix, across, along, rows, share, apply)
+                self.products.outer(matrix, *_across_and_along(matrix, a, delta), rows, share, apply)
             if layer.has_bias and layer.trains_bias:
                 # ∂E/∂u_i = δ_i
                 self.products.column_sums(self._thresholds(k + 1), delta, rows, share, apply)
+
+    def settle(self, apply: Any) -> None:
+        """Applies the deferred updates, and leaves zeros in their place."""
+        for k in self.earlier_a:
+            across, along, _ = self._owed(k, apply)
+            self.products.outer(self.plan.matrices[k], across, along, Span(0, 1), ALONE, apply)
+            for values in (across, along):
+                for v, _ in self.products.vectors(values.line):
+                    values.store(0, v, 0.0)
+
+    def _owed(self, k: int, apply: Any) -> Owed:
+        return Owed(*_across_and_along(self.plan.matrices[k], self.earlier_a[k], self.delta[k + 1]), apply)
 
     def each_row(self, rows: Span) -> Iterator[Any]:
         return iter([0]) if self.plan.online else self.machine.loop(*rows)
@@ -114,3 +132,7 @@ class Pass:
             return Rows(machine.local(plan.real, stride, lanes), stride, plan.lines[k])
         scratch = machine.array("scratch", plan.real).handle
         return Rows(Array(machine, scratch, plan.real, lanes, lanes, start * plan.lanes), stride, plan.lines[k])
+
+
+def _across_and_along(matrix: Matrix, a: Rows, delta: Rows) -> tuple[Rows, Rows]:
+    return (a, delta) if matrix.along_outputs else (delta, a)

@@ -28,6 +28,7 @@ INTEGERS = (
 ARGUMENTS = ARRAYS + INTEGERS
 
 CUDA_LANES = 32
+_DEFERRED_BYTES = 2**11  # of weights; fewer stay close at hand anyway
 TEAM_WORK = 2**18  # multiply-adds in a piece's forward pass, from which threads repay their barriers
 
 
@@ -92,6 +93,15 @@ class Plan:
         return self.parts or int(self.accumulates)
 
     @cached_property
+    def deferred(self) -> list[int]:
+        """The matrices whose update waits for the next row's forward pass, which then fetches each weight once."""
+        wide = (
+            sum(layer.inputs * layer.outputs for layer in self.layers) * np.dtype(self.real).itemsize > _DEFERRED_BYTES
+        )
+        defers = wide and self.rate_in_deltas and self.lanes == 1
+        return [k for k, layer in enumerate(self.layers) if defers and layer.trains_weight]
+
+    @cached_property
     def lowest_trained(self) -> int:
         trained = [layer.trains_weight or (layer.has_bias and layer.trains_bias) for layer in self.layers]
         return trained.index(True)
@@ -104,7 +114,8 @@ class Plan:
     @cached_property
     def matrices(self) -> list[Matrix]:
         matrices, start = [], 0
-        panel = min(8, max(1, self.accumulators // self.tile_rows))
+        # A deferred update keeps a vector of deltas in a register beside each sum.
+        panel = min(8, max(1, self.accumulators // (2 if self.deferred else self.tile_rows)))
         for k in range(len(self.layers)):
             matrices.append(Matrix.of(self.lines[k], self.lines[k + 1], k > self.lowest_trained, panel, start))
             start += self.aligned(matrices[-1].size)
@@ -141,6 +152,7 @@ class Plan:
         last = len(self.layers)
         sizes = {("a", k): self.lines[k].padded for k in range(last)}
         sizes |= {(name, k): self.lines[k].padded for name in ("s", "delta") for k in range(1, last + 1)}
+        sizes |= {("earlier a", k): self.lines[k].padded for k in self.deferred}
         sizes |= {("y", last): self.lines[last].padded, ("weight", last): 1, ("loss", last): 1}
         strides = [size + self.widest * 2 * (size % 64 == 0 and not self.online) for size in sizes.values()]
         starts = accumulate((self.aligned(stride * self.buffer_rows) for stride in strides), initial=0)

@@ -29,7 +29,7 @@ class Rows(NamedTuple):
     def vector(self, row: Any, vector: Any) -> Value:
         return self.array.load(row * self.stride + vector * self.line.width, self.line.width)
 
-    def store(self, row: Any, vector: Any, value: Value) -> None:
+    def store(self, row: Any, vector: Any, value: Value | float) -> None:
         self.array.store(row * self.stride + vector * self.line.width, value, self.line.width)
 
 
@@ -48,15 +48,25 @@ class Share(NamedTuple):
 ALONE = Share(0, 1)
 
 
+class Owed(NamedTuple):
+    """An update that a matrix still lacks: one row's outer product, and the function that applies it."""
+
+    across: Rows
+    along: Rows
+    apply: Callable
+
+
 class Products:
     def __init__(self, machine: Machine, plan: Plan, weights: Array) -> None:
         self.machine, self.plan, self.weights = machine, plan, weights
 
-    def multiply(self, matrix: Matrix, source: Rows, target: Rows, rows: Span, along: bool, bias: Any) -> None:
+    def multiply(
+        self, matrix: Matrix, source: Rows, target: Rows, rows: Span, along: bool, bias: Any, owed: Owed | None = None
+    ) -> None:
         """target = source · matrix, plus the thresholds at `bias`. `along`: the target lies along the matrix."""
-        (self._combine if along else self._dots)(matrix, source, target, rows, bias)
+        (self._combine if along else self._dots)(matrix, source, target, rows, bias, owed)
 
-    def _combine(self, matrix: Matrix, source: Rows, target: Rows, rows: Span, bias: Any) -> None:
+    def _combine(self, matrix: Matrix, source: Rows, target: Rows, rows: Span, bias: Any, owed: Owed | None) -> None:
         """Each source number scales one line of the matrix, and the lines add up."""
         machine, width = self.machine, matrix.along.width
         for panel, vectors, _ in self._panels(matrix):
@@ -68,9 +78,10 @@ class Products:
                 if bias is not None:
                     for r, v in tile:
                         sums[0][r, v].value = self.weights.load(bias + (panel * matrix.panel + v) * width, width)
+                read = self._reader(matrix, panel, vectors, owed)
                 for first, count in self._groups(matrix, matrix.across.size, max(chains, 2)):
                     for step in range(count):
-                        lines = [self._vector(matrix, panel, first + step, v) for v in range(vectors)]
+                        lines = [read(first + step, v) for v in range(vectors)]
                         for r in range(height):
                             number = source.number(row + r, first + step)
                             for v in range(vectors):
@@ -78,7 +89,7 @@ class Products:
                 for r, v in tile:
                     target.store(row + r, panel * matrix.panel + v, total_of([chain[r, v].value for chain in sums]))
 
-    def _dots(self, matrix: Matrix, source: Rows, target: Rows, rows: Span, bias: Any) -> None:
+    def _dots(self, matrix: Matrix, source: Rows, target: Rows, rows: Span, bias: Any, owed: Owed | None) -> None:
         """Each target number is the dot product of the source with one line of the matrix."""
         machine, size = self.machine, matrix.across.size
         tile_rows = 3 if self.plan.tile_rows == 6 else self.plan.tile_rows
@@ -94,10 +105,11 @@ class Products:
                     for _ in range(chains)
                 ]
                 for panel, vectors, _ in self._panels(matrix):
+                    read = self._reader(matrix, panel, vectors, owed)
                     for v in range(vectors):
                         values = [source.vector(row + r, panel * matrix.panel + v) for r in range(height)]
                         for k in range(count):
-                            line = self._vector(matrix, panel, first + k, v)
+                            line = read(first + k, v)
                             for r in range(height):
                                 sums[v % chains][r, k].value += values[r] * line
                 span = min(group, target.line.width)
@@ -180,8 +192,15 @@ class Products:
             step *= 2
         return self.fold(vectors[0], lambda a, b: a + b, count)
 
-    def _vector(self, matrix: Matrix, panel: Any, line: Any, vector: int) -> Value:
-        return self.weights.load(matrix.at(panel, line, vector), matrix.along.width)
+    def _reader(self, matrix: Matrix, panel: Any, vectors: int, owed: Owed | None) -> Callable[[Any, int], Value]:
+        """Reads a panel's weights by line and vector, once they have taken any update that they are owed."""
+        width = matrix.along.width
+        if owed is None:
+            return lambda line, v: self.weights.load(matrix.at(panel, line, v), width)
+        along = [owed.along.vector(0, panel * matrix.panel + v) for v in range(vectors)]
+        return lambda line, v: owed.apply(
+            matrix.at(panel, line, v), owed.across.number(0, line) * along[v], width, width
+        )
 
     def _chains(self, sums: int, terms: int) -> int:
         if not self.plan.online or self.plan.widest == 1:

@@ -36,6 +36,7 @@ class _Block:
         self.state = State(machine, plan, block)
         self.net, self.lanes = Pass(machine, plan, self.state.weights), self.state.weights.lanes
         self.team = Share(machine.integer("thread"), machine.integer("threads")) if plan.team else ALONE
+        self.catch_up = self.state.updater([1.0, 0.0, 0.0, 0.0], 1.0, True) if plan.deferred else None
         self.stored = machine.members_array("ledger", "float64", block, len(Ledger._fields))
         self.ledger = ledger = Ledger(*(Variable(self.stored.load(k)) for k in range(len(Ledger._fields))))
         # Numbers that are alike in all lanes, or that end with their piece, take less than a ledger's entry.
@@ -65,6 +66,7 @@ class _Block:
             rate = (ledger.lr.value * factor).to(machine.real)
             for number in machine.loop(first.value, last):
                 self._train(feeder, batching.piece(number, smaller), order, rate)
+            self.net.settle(self.catch_up)
             with machine.when(last == pieces):
                 self._close_epoch(epoch.value)
             first.value, epoch.value = 0, epoch.value + 1
@@ -84,7 +86,7 @@ class _Block:
         with self._when(picked.count > 0 if plan.online and not plan.accumulates else True):
             for part, rows in self._parts(picked.count):
                 feeder.gather(rows)
-                net.forward(rows)
+                net.forward(rows, self.catch_up)
                 net.score(rows, plan.weighted, rate if plan.rate_in_deltas else 1.0)
                 self.machine.forget_loads()
                 net.backward(rows)

@@ -34,13 +34,14 @@ class State:
         known = formula.hoist(machine, dict(enumerate(settings, 2)))
         partials = [self._section(self.plan.memory + 2 + part) for part in range(self.plan.partials)]
 
-        def update(place: Any, gradient: Value, width: int, filled: int) -> None:
+        def update(place: Any, gradient: Value, width: int, filled: int) -> Value:
             if partials:
                 gradient = total_of([partial.load(place, width) for partial in partials])
             w, *memory = (section.load(place, width) for section in sections)
             inputs = {0: w, 1: share * gradient} | dict(enumerate(memory, 2 + len(settings)))
-            for section, new in zip(sections, formula(machine, known | inputs), strict=True):
+            for section, new in zip(sections, results := formula(machine, known | inputs), strict=True):
                 self._store_where(live, section, place, self._products.padded(new, width, filled), width)
+            return results[0]
 
         return update
 

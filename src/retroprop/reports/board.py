@@ -15,18 +15,15 @@ from retroprop.training.solo import Solo
 
 LOOKS = 10  # at the weights, the gradients and the score, after the one at the start
 _LOSS_POINTS = 200
-_WIDE, _WORK_PER_PAUSE = 2**15, 2**35  # weights; rows times weights, which take the kernel about a second
-_FREE_SECONDS, _TIME_SHARE = 0.025, 0.03  # past both, a look at the net is skipped
+_FREE_SECONDS, _TIME_SHARE = 0.025, 0.03  # past both, the looks at the net thin out
 
 
 class Board(Observer):
+    every: int
+
     def __init__(self, solo: Solo, folder: Path, every: int | None, gaps: Gaps | None = None) -> None:
         self.solo, self.gaps = solo, gaps
         self.every = thinned(solo.recipe.epochs, LOOKS, every)
-        # Merely pausing a wide net copies its weights, and wakes torch's threads to compete with the kernel's.
-        work_per_epoch = solo.job.rows * (weights := solo.job.architecture.weight_count)
-        if weights > _WIDE:
-            self.every *= -(-_WORK_PER_PAUSE // (work_per_epoch * self.every))
         self._loss_every = every or thinned(solo.last_epoch, _LOSS_POINTS)
         self._file: EventFile | None = None
         self._losses_logged, self._looked_at = 0, -1
@@ -46,15 +43,19 @@ class Board(Observer):
         self._log(self._log_net)
 
     def look(self) -> None:
-        if self.solo.running:  # the last look waits for the weights that the run leaves
-            affordable = self._seconds < max(_FREE_SECONDS, _TIME_SHARE * (time.perf_counter() - self._started))
-            self._log(self._log_curves, *[self._log_net] * affordable)
+        if not self.solo.running:  # the last look waits for the weights that the run leaves
+            return
+        if self._seconds < max(_FREE_SECONDS, _TIME_SHARE * (time.perf_counter() - self._started)):
+            self._log(self._log_curves, self._log_net)
+        else:
+            self.every *= 3  # merely pausing a wide net costs time too
+            self._log(self._log_curves)
 
     def finish(self) -> None:
         self._log(self._log_curves, self._log_net)
         if self._file:
             with self._guarded():
-                self._file.__exit__()
+                self._file.close()
 
     def _log(self, *parts: Callable[[EventFile], None]) -> None:
         started = time.perf_counter()
@@ -73,7 +74,7 @@ class Board(Observer):
             file, self._file = self._file, None
             if file:
                 with suppress(OSError):
-                    file.__exit__()
+                    file.close()
             self.solo.note(f"logging to {self.folder} stopped ({error}), and training went on")
 
     def _log_curves(self, file: EventFile) -> None:

@@ -73,6 +73,9 @@ class EventFile:
         return self
 
     def __exit__(self, *_: object) -> None:
+        self.close()
+
+    def close(self) -> None:
         self._records.close()
 
     def flush(self) -> None:

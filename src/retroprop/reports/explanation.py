@@ -15,7 +15,7 @@ from retroprop.networks.inspection import inspect
 from retroprop.reports.explanation_page import Explanation, Line, Section
 from retroprop.reports.explanation_values import Values, by_autograd, by_delta
 from retroprop.training.data import check_reachable, checked_examples
-from retroprop.training.recipe import check_count, check_number, find_loss
+from retroprop.training.recipe import PERCEPTRON_RATE, check_count, check_rate, find_loss
 
 MOST_WEIGHTS = 300
 
@@ -42,8 +42,8 @@ def explain(
             f"a {sizes_text(architecture.sizes)} net has {architecture.weight_count:,} weights, too many to "
             f"read: explain takes up to {MOST_WEIGHTS}, and rp.gradients any number"
         )
-    lr = (0.3 if architecture.step else 0.4) if lr is None else lr
-    check_number("the learning rate lr", lr, "above 0", lambda rate: rate > 0)
+    lr = (PERCEPTRON_RATE if architecture.step else 0.4) if lr is None else lr
+    check_rate(lr)
     found = find_loss(architecture, loss)
     inputs, targets = checked_examples(architecture, found, x, y, weights)
     check_count("row", row, least=0)

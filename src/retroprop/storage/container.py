@@ -46,6 +46,14 @@ def read(path: str | Path) -> tuple[dict[str, Any], Tensors]:
     return header, tensors
 
 
+def is_ours(path: Path) -> bool:
+    try:
+        with safetensors.safe_open(path, "np") as file:
+            return _KEY in (file.metadata() or {})
+    except safetensors.SafetensorError:
+        return False
+
+
 def _checksum(tensors: Tensors) -> int:
     checksum = 0
     for name in sorted(tensors):

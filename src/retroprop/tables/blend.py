@@ -56,7 +56,7 @@ class Contest:
         table["ramps"] = np.repeat([candidate.ramps for candidate in self.candidates], self.members)
         table["share"] = np.repeat(shares / shares.sum() / self.members, self.members)
         chosen = np.flatnonzero(table["share"]).tolist()
-        width = self._width(table["ramps"][chosen].any())
+        width = self.parsed.encoding.width_with(table["ramps"][chosen].any())
         nets = [self._widened(result.net(k), self.candidates[k // self.members], width) for k in chosen]
         return Ensemble(nets, table["share"][chosen].tolist()), table
 
@@ -85,12 +85,9 @@ class Contest:
             settings.append(setting._replace(job=job))
         return replace(grid, settings=settings, scored=False)
 
-    def _width(self, ramps: bool) -> int:
-        return self.parsed.encoding.width if ramps else self.parsed.encoding.plain_width
-
     def _inputs(self, ramps: bool) -> Tensor:
         """Padded with zeros to one of a few widths, so that most tables find their kernel already compiled."""
-        width = self._width(ramps)
+        width = self.parsed.encoding.width_with(ramps)
         step = max(32, 1 << max(width.bit_length() - 2, 0))
         dtype = str(self.like.dtype).removeprefix("torch.")
         return torch.from_numpy(self.parsed.inputs(dtype, ramps, padding=-width % step)).to(self.like)
@@ -106,7 +103,7 @@ class Contest:
             for member, mask in enumerate(masks[:, rows]):
                 with torch.no_grad():
                     answers[place, mask] = result.net(number * self.members + member)(x[rows[mask]]).cpu().numpy()
-        error = partial(self._error, y=y, weights=None if self.weights is None else self.weights[rows])
+        error = partial(_error, y=y, weights=None if self.weights is None else self.weights[rows])
         counts, total = np.zeros(len(sound)), np.zeros(y.shape)
         for picked in range(1, _BLENDING_ROUNDS + 1):
             best = int(np.argmin([error((total + candidate) / picked) for candidate in answers]))
@@ -114,15 +111,15 @@ class Contest:
             total += answers[best]
         return counts
 
-    @staticmethod
-    def _error(answers: np.ndarray, y: np.ndarray, weights: np.ndarray | None) -> float:
-        # For classes this is the Brier score, which a few confident mistakes sway less than the log loss.
-        return float(np.average(((answers - y) ** 2).sum(1), weights=weights))
-
     def _widened(self, net: Layered, candidate: Candidate, width: int) -> Layered:
         """The same net without its padding, and with weights of 0 on any ramps that it did not see."""
-        architecture, used = inspect(net).architecture, self._width(candidate.ramps)
+        architecture, used = inspect(net).architecture, self.parsed.encoding.width_with(candidate.ramps)
         first, *rest = (parameter.detach() for parameter in net.parameters())
         first = functional.pad(first[:, :used], (0, width - used))
         layers = (replace(architecture.layers[0], inputs=width), *architecture.layers[1:])
         return build(Architecture(layers), torch.cat([part.flatten() for part in (first, *rest)]), net.seed)
+
+
+def _error(answers: np.ndarray, y: np.ndarray, weights: np.ndarray | None) -> float:
+    # For classes this is the Brier score, which a few confident mistakes sway less than the log loss.
+    return float(np.average(((answers - y) ** 2).sum(1), weights=weights))

@@ -64,8 +64,11 @@ class Encoding:
     def width(self) -> int:
         return self.plain_width + sum(len(cuts) - 1 for cuts in self.edges if cuts)
 
+    def width_with(self, ramps: bool) -> int:
+        return self.width if ramps else self.plain_width
+
     def transform(self, numbers: np.ndarray, codes: np.ndarray, dtype: Any, ramps: bool = True) -> np.ndarray:
-        width = self.width if ramps else self.plain_width
+        width = self.width_with(ramps)
         inputs = np.zeros((len(numbers), width), dtype)
         if (missing := np.isnan(numbers)).any():
             numbers = np.where(missing, self.centres, numbers)

@@ -60,7 +60,7 @@ class Parsed:
 
     def inputs(self, dtype: Any, ramps: bool = True, padding: int = 0) -> np.ndarray:
         """[rows, inputs], followed by `padding` columns of zeros."""
-        width = self.encoding.width if ramps else self.encoding.plain_width
+        width = self.encoding.width_with(ramps)
         limits.check_limit(len(self.numbers) * width, limits.MAX_ENCODED, "input values, once its columns are encoded")
         inputs = np.zeros((len(self.numbers), width + padding), dtype)
         for rows, chunk in self.chunks(dtype, ramps):

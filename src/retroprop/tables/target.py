@@ -11,8 +11,6 @@ from retroprop.tables.limits import MAX_CLASSES
 from retroprop.tables.names import find_column, names_an_identifier
 from retroprop.tables.numerals import number_unit, parse_numbers, to_numbers
 
-__all__ = ["Target", "Task", "find_column", "split_target"]
-
 Task = Literal["classes", "numbers"]
 _FEW_VALUES = 10  # the ten digits are classes; more whole numbers than that are usually counts
 

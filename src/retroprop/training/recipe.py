@@ -19,6 +19,7 @@ from retroprop.networks.initialisation import checked_seed
 from retroprop.training.job import LEVENBERG_MARQUARDT, RANDOM_SEARCH, Search
 
 ENGINES = {"delta": ("kernel", "matrix", "cuda"), "autograd": ("compiled", "eager")}
+PERCEPTRON_RATE = 0.3  # the book's
 SEARCHES = {search.name: search for search in (LEVENBERG_MARQUARDT, RANDOM_SEARCH)}
 
 
@@ -45,7 +46,7 @@ class Recipe:
         check_method(self.method)
         if self.engine is not None and self.engine not in ENGINES[self.method]:
             raise ValueError(f"method={self.method!r} has the engines {ENGINES[self.method]}, not {self.engine!r}")
-        check_number("the learning rate lr", self.lr, "above 0", lambda lr: lr > 0)
+        check_rate(self.lr)
         check_number("momentum", self.momentum, "from 0 up to, but not, 1", lambda momentum: 0 <= momentum < 1)
         check_number("weight_decay", self.weight_decay, "that is 0 or more", lambda decay: decay >= 0)
         if self.target_loss is not None:
@@ -121,8 +122,8 @@ def _defaults(architecture: Architecture, optimizer: UpdateRule | Search) -> dic
     defaults: dict[str, Any] = {"lr": optimizer.lr, "batch_size": None if optimizer.full_batch else 1}
     if optimizer.name == "nesterov":
         defaults["momentum"] = 0.9
-    if architecture.step:  # the book's rate; it stops after a pass with no mistake
-        defaults |= {"target_loss": 0.0} | ({"lr": 0.3} if optimizer == SGD else {})
+    if architecture.step:  # it stops after a pass with no mistake
+        defaults |= {"target_loss": 0.0} | ({"lr": PERCEPTRON_RATE} if optimizer == SGD else {})
     return defaults
 
 
@@ -161,6 +162,10 @@ def check_method(method: str) -> None:
 def check_number(name: str, value: Any, wanted: str, holds: Callable[[float], bool]) -> None:
     if isinstance(value, bool) or not isinstance(value, Real) or not math.isfinite(value) or not holds(float(value)):
         raise ValueError(f"{name} must be a finite number {wanted}, not {value!r}")
+
+
+def check_rate(lr: Any) -> None:
+    check_number("the learning rate lr", lr, "above 0", lambda rate: rate > 0)
 
 
 def check_count(name: str, value: Any, least: int = 1, optional: bool = False) -> None:

@@ -8,7 +8,7 @@ from retroprop.formulas.updates import Settings, UpdateRule
 from retroprop.networks.architecture import Architecture
 from retroprop.training.data import scaled_row_weights
 from retroprop.training.engines import levenberg_marquardt
-from retroprop.training.job import LEVENBERG_MARQUARDT, Data, Job
+from retroprop.training.job import LEVENBERG_MARQUARDT, RANDOM_SEARCH, Data, Job
 from retroprop.training.population import Population
 from retroprop.training.recipe import Recipe
 
@@ -39,7 +39,7 @@ def make_job(architecture: Architecture, recipe: Recipe, data: Data, population:
         data.training,
         data.training if on_training_rows else data.validation,
         batch_rows,
-        recipe.shuffle and (batch_rows < rows or recipe.optimizer.name == "random"),  # a full batch has no order
+        recipe.shuffle and (batch_rows < rows or rule == RANDOM_SEARCH),  # a full batch has no order
         recipe.shuffle_seed,
         recipe.schedule,
         population and isinstance(rule, UpdateRule),

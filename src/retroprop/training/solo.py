@@ -23,7 +23,7 @@ from retroprop.training.population import Population
 from retroprop.training.recipe import Recipe
 from retroprop.training.run import Checkpoint, Run
 from retroprop.training.separability import Question
-from retroprop.training.setup import keeps_pocket, make_job, make_population
+from retroprop.training.setup import make_job, make_population
 from retroprop.training.ties import correct_near_ties
 
 
@@ -178,7 +178,7 @@ class Solo:
 
     @cached_property
     def _validation_digest(self) -> int:
-        if not self.data.validation or keeps_pocket(self.job.architecture, self.data):
+        if not self.data.validation:
             return 0
         x, y = (part.cpu().numpy() for part in self.data.validation)
         return zlib.crc32(x.data, zlib.crc32(y.data))

@@ -63,7 +63,8 @@ class StepwiseEngine(WalkingEngine):
             sizes = [piece.last - piece.first for piece in pieces]
             split_weights = repeat(None) if weights is None else weights.split_with_sizes(sizes, -1)
             # Copies, since MKL's rounding depends on a batch's address, and so on where the stretch began.
-            steps = map(step, torch.split_with_sizes_copy(x, sizes), y.split_with_sizes(sizes), split_weights, pieces)
+            copies: Any = torch.split_with_sizes_copy(x, sizes)  # type: ignore[func-returns-value]
+            steps = map(step, copies, y.split_with_sizes(sizes), split_weights, pieces)
             terms = torch.cat(list(steps), -2)
         self.book_losses(row_losses(terms, weights), pieces)
 
@@ -150,7 +151,9 @@ class EagerEngine(StepwiseEngine):
     def backpropagate(self, x: Tensor, y: Tensor, share: Tensor) -> tuple[Tensor, Sequence[Tensor]]:
         job, layout = self.job, self.layout
         if not self._stays_laid_out:
-            return autograd.backpropagate(self._leaves, job.loss, *self.forward(x), y, share, bool(job.module))
+            s, a = self.forward(x)
+            return autograd.backpropagate(self._leaves, job.loss, s, a, y, share, some_unused=bool(job.module))
         a = job.architecture.output.value(s := layout.last_sums(self.layers, x))
-        terms, gradients = autograd.backpropagate(self._leaves, job.loss, s, a, *map(layout.inward, (y, share)), False)
+        y, share = layout.inward(y), layout.inward(share)
+        terms, gradients = autograd.backpropagate(self._leaves, job.loss, s, a, y, share, some_unused=False)
         return layout.outward(terms), gradients

@@ -56,7 +56,8 @@ def summed_loss(job: Job, forward: Callable, examples: Examples, weights: Tensor
     rows, limit = len(examples.x), piece_limit(job)
     for first in range(0, rows, limit):
         x, y = examples if rows <= limit else (part[first : first + limit] for part in examples)
-        terms = job.loss.reported_terms(*forward(x), y)
+        s, a = forward(x)
+        terms = job.loss.reported_terms(s, a, y)
         losses = row_losses(terms, None if weights is None else weights[..., first : first + limit])
         with np.errstate(all="ignore"):
             total = total + losses.cpu().numpy().cumsum(-1, np.float64)[..., -1]  # in order, whatever the layout
