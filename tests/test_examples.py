@@ -26,7 +26,7 @@ def run(*arguments, cwd):
     return done.stdout
 
 
-@pytest.mark.parametrize("page", filter(code_of, PAGES), ids=lambda page: page.name)
+@pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_a_pages_code_runs(page, tmp_path):
     assert python(code_of(page) + "\nprint('the end')", cwd=tmp_path).endswith("the end\n")
 

@@ -121,7 +121,7 @@ def overheads(options):
     for task in (Task([2, 4, 4, 1], 4), Task([64, 32, 10], 5000), Task([784, 256, 10], 5120, 128))[
         : 1 if options.quick else 3
     ]:
-        epochs = round(2.5 * timer.seconds / timer.per_epoch({"ours": ours(task)})["ours"])
+        epochs = round(3 * timer.seconds / timer.per_epoch({"ours": ours(task)})["ours"])
         with tempfile.TemporaryDirectory() as folder, contextlib.redirect_stderr(io.StringIO()):
             racers = (ours(task, log_dir=folder, progress=True), ours(task))
             calls = [lambda racer=racer, epochs=epochs: racer(epochs) for racer in racers]

@@ -12,15 +12,14 @@ from retroprop.training import measures
 from retroprop.training.agreement import Gaps
 from retroprop.training.observers import Observer, thinned
 from retroprop.training.solo import Solo
+from retroprop.training.threads import torch_on_this_thread
 
 LOOKS = 10  # at the weights, the gradients and the score, after the one at the start
 _LOSS_POINTS = 200
-_FREE_SECONDS, _TIME_SHARE = 0.025, 0.03  # past both, the looks at the net thin out
+_FREE_SECONDS, _TIME_SHARE = 0.025, 0.03  # past both, a look at the net is skipped
 
 
 class Board(Observer):
-    every: int
-
     def __init__(self, solo: Solo, folder: Path, every: int | None, gaps: Gaps | None = None) -> None:
         self.solo, self.gaps = solo, gaps
         self.every = thinned(solo.recipe.epochs, LOOKS, every)
@@ -43,13 +42,9 @@ class Board(Observer):
         self._log(self._log_net)
 
     def look(self) -> None:
-        if not self.solo.running:  # the last look waits for the weights that the run leaves
-            return
-        if self._seconds < max(_FREE_SECONDS, _TIME_SHARE * (time.perf_counter() - self._started)):
-            self._log(self._log_curves, self._log_net)
-        else:
-            self.every *= 3  # merely pausing a wide net costs time too
-            self._log(self._log_curves)
+        if self.solo.running:  # the last look waits for the weights that the run leaves
+            affordable = self._seconds < max(_FREE_SECONDS, _TIME_SHARE * (time.perf_counter() - self._started))
+            self._log(self._log_curves, *[self._log_net] * affordable)
 
     def finish(self) -> None:
         self._log(self._log_curves, self._log_net)
@@ -60,7 +55,7 @@ class Board(Observer):
     def _log(self, *parts: Callable[[EventFile], None]) -> None:
         started = time.perf_counter()
         if file := self._file:
-            with self._guarded():
+            with self._guarded(), torch_on_this_thread():
                 for part in parts:
                     part(file)
                 file.flush()

@@ -24,6 +24,7 @@ from retroprop.training.recipe import Recipe
 from retroprop.training.run import Checkpoint, Run
 from retroprop.training.separability import Question
 from retroprop.training.setup import make_job, make_population
+from retroprop.training.threads import torch_on_this_thread
 from retroprop.training.ties import correct_near_ties
 
 
@@ -83,7 +84,8 @@ class Solo:
         self.run.updates = int(self.population.column("updates")[0])
         self.run.seconds = self._earlier_seconds + self.training.seconds
         diverged = self.population.column("status")[0] == DIVERGED
-        self.network.write((self.population.kept if diverged else self.population.weights)[0])
+        with torch_on_this_thread():
+            self.network.write((self.population.kept if diverged else self.population.weights)[0])
         self._mark_checkpoint()
         if not self.training.running and len(correct_near_ties(self.job, self.population)):
             self.run.losses[-1] = self.population.column("loss")[0]

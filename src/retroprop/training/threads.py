@@ -10,7 +10,7 @@ from threadpoolctl import ThreadpoolController
 
 @contextmanager
 def torch_on_this_thread() -> Iterator[None]:
-    """Torch rounds the ends of each thread's share differently, so sharing would tie a member to its place.
+    """Torch's threads round the ends of their shares differently, and then spin, which slows the kernel's.
 
     OpenMP's limit belongs to the calling thread, and leaves torch's own setting and all other threads alone.
     """
