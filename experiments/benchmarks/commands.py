@@ -4,7 +4,6 @@ import os
 import subprocess
 import sys
 import tempfile
-import time
 from functools import partial
 from pathlib import Path
 
@@ -15,22 +14,33 @@ import torch
 from experiments.benchmarks import peer_commands, peers
 from experiments.benchmarks.race import Table, Task, ratio
 
+# A process inherits its parent's peak memory, so a small one stands between.
+LAUNCHER = """
+import os, sys, time
+started = time.perf_counter()
+_, status, usage = os.wait4(os.posix_spawn(sys.executable, [sys.executable, *sys.argv[1:]], os.environ), 0)
+print(time.perf_counter() - started, usage.ru_maxrss * 1024 / 1e6, file=sys.stderr)
+sys.exit(status != 0)
+"""
+
+
+def launch(*arguments, stdout=subprocess.PIPE, **options):
+    """Runs Python. Returns what it printed, its seconds, and its peak memory in MB."""
+    words = [sys.executable, "-S", "-c", LAUNCHER, *map(str, arguments)]
+    done = subprocess.run(words, stdout=stdout, stderr=subprocess.PIPE, text=True, **options)
+    assert done.returncode == 0, done.stderr
+    return done.stdout, *map(float, done.stderr.split()[-2:])
+
 
 def in_new_process(code):
-    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True).stdout
+    return launch("-c", code)[0]
 
 
 def command(*words, cwd, peer=False, **environment):
     """Seconds, and peak memory in MB. What it prints goes to the file `output`."""
     program = [peer_commands.__file__] if peer else ["-m", "retroprop"]
-    started, arguments = time.perf_counter(), [sys.executable, "-P", *program, *map(str, words)]
-    with (
-        Path(cwd, "output").open("wb") as output,
-        subprocess.Popen(arguments, cwd=cwd, env=os.environ | environment, stdout=output) as process,
-    ):
-        _, status, usage = os.wait4(process.pid, 0)
-    assert status == 0, words
-    return time.perf_counter() - started, usage.ru_maxrss / 1e3
+    with Path(cwd, "output").open("wb") as output:
+        return launch("-P", *program, *words, stdout=output, cwd=cwd, env=os.environ | environment)[1:]
 
 
 def start_up(options):

@@ -2,6 +2,7 @@
 
 import csv
 import io
+from collections.abc import Iterable
 from typing import TextIO
 
 import numpy as np
@@ -15,11 +16,10 @@ _ROWS_AT_ONCE = 50_000
 
 def write_csv(frame: pd.DataFrame, stream: TextIO) -> None:
     """Write a header and the rows, without the index. Text that would run as a formula gets a leading `'`."""
-    writer = csv.writer(stream, lineterminator="\n")
-    writer.writerow(_fields(pd.Series([str(name) for name in frame.columns], dtype=_TEXT)))
+    stream.write(_lines([_fields(pd.Series([str(name) for name in frame.columns], dtype=_TEXT))]))
     for start in range(0, len(frame), _ROWS_AT_ONCE):
         rows = frame.iloc[start : start + _ROWS_AT_ONCE]
-        writer.writerows(zip(*(_fields(cells) for _, cells in rows.items()), strict=True))
+        stream.write(_lines(zip(*(_fields(cells) for _, cells in rows.items()), strict=True)))
 
 
 def csv_bytes(frame: pd.DataFrame) -> bytes:
@@ -27,10 +27,16 @@ def csv_bytes(frame: pd.DataFrame) -> bytes:
     return text.getvalue().encode()
 
 
+def _lines(rows: Iterable[Iterable[str]]) -> str:
+    csv.writer(text := io.StringIO(), lineterminator="\n").writerows(rows)
+    return text.getvalue()
+
+
 def _fields(cells: pd.Series) -> list[str]:
     if is_numeric_dtype(cells):
         return np.where(cells.isna(), "", cells.astype(str)).tolist()
+    codes, distinct = pd.factorize(cells.astype(_TEXT).fillna(""))
     # The writer leaves a lone carriage return unquoted, and it would start a new row.
-    text = cells.astype(_TEXT).fillna("").str.replace(r"\r\n?", "\n", regex=True)
+    text = pd.Series(distinct).str.replace(r"\r\n?", "\n", regex=True)
     formula = text.str.match(r"\s*[-+=@]") & ~text.str.fullmatch(_SIGNED_NUMBER)
-    return text.mask(formula, "'" + text).tolist()
+    return text.mask(formula, "'" + text).to_numpy(object)[codes].tolist()

@@ -14,13 +14,12 @@ from sklearn.utils import Tags, check_random_state
 from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
 
-from retroprop.backprop import autograd
 from retroprop.formulas.activations import Activation
 from retroprop.formulas.updates import UpdateRule
-from retroprop.networks.architecture import Dense
 from retroprop.networks.ensemble import Ensemble
 from retroprop.networks.inputs import checked_device
 from retroprop.tables import candidates
+from retroprop.tables.answering import ensemble_outputs
 from retroprop.tables.blend import Contest
 from retroprop.tables.coding import ClassCoding, Coding, NumberCoding, checked_targets
 from retroprop.tables.preparation import Preparation, Table
@@ -124,15 +123,7 @@ class _Estimator(MultiOutputMixin, BaseEstimator, ABC):
     def outputs(self, X: Any) -> np.ndarray:
         """The outputs of `net_`. They are in float64, so that no answer depends on the rows beside it."""
         check_is_fitted(self)
-        parsed = self.preparation_.parse(self._table(X, reset=False))
-        outputs = np.empty((len(parsed.numbers), self.coding_.width))
-        with torch.inference_mode():
-            shares, members = self.net_.shares.double(), list(map(_in_float64, self.net_.members))
-            for rows, inputs in parsed.chunks(np.float64):
-                x = torch.from_numpy(inputs).to(shares.device)
-                answers = torch.stack([autograd.forward(layers, x)[1] for layers in members], -1)
-                outputs[rows] = (answers @ shares / shares.sum()).cpu().numpy()
-        return outputs
+        return ensemble_outputs(self.net_, self.preparation_.parse(self._table(X, reset=False)), self.coding_.width)
 
     def predict(self, X: Any) -> np.ndarray:
         """One answer for each row, in the original labels or units. A frame's columns are matched by name."""
@@ -279,11 +270,6 @@ class Classifier(ClassifierMixin, _Estimator):
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
         return tags
-
-
-def _in_float64(net: Any) -> list[Dense]:
-    pairs = zip(net.layers, net.activations, strict=True)
-    return [Dense(layer.weight.double(), layer.bias.double(), activation) for layer, activation in pairs]
 
 
 def _holds_text(X: Any) -> bool:

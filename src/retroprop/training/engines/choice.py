@@ -53,6 +53,8 @@ def engine_name(job: Job, requested: str | None, epochs: int) -> str:
     # An eager update of a typical population costs several of one net's.
     long = epochs * -(-job.rows // job.batch_rows) * (5 if job.population else 1) >= UPDATES_THAT_REPAY_COMPILING
     small = job.batch_rows * job.architecture.weight_count <= _MOST_WORK_WORTH_COMPILING
+    if job.population and not job.side_by_side:  # the time goes to the members' matrix products either way
+        return "eager"
     return "compiled" if on_cpu and long and small and job.padded and not job.module else "eager"
 
 

@@ -59,7 +59,7 @@ def _fingerprint(grid: Grid) -> str:
         recipe = setting.recipe
         facts = (recipe.epochs, recipe.batch_size, recipe.shuffle, recipe.shuffle_seed, recipe.engine)
         digest.update(repr((setting.labels, facts, tuple(recipe.settings()))).encode())
-    for job in {id(setting.job): setting.job for setting in grid.settings}.values():
+    for job, *_ in grid.kinds:
         digest.update(repr((job.architecture, job.loss, job.rule, job.device.type)).encode())
         arrays += [
             rate_factors(job.schedule, range(int(grid.curve_epochs[-1]) if job.schedule else 0)),

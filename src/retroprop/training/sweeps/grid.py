@@ -13,6 +13,7 @@ from torch import Tensor
 
 from retroprop.formulas.stopping import Ledger
 from retroprop.training.engines.choice import engine_name
+from retroprop.training.engines.compiled_autograd.building import has_compiler
 from retroprop.training.engines.compiled_autograd.engine import compiled_members
 from retroprop.training.engines.stepwise import MEMBERS_PER_GROUP
 from retroprop.training.engines.tensors import piece_limit
@@ -34,6 +35,12 @@ class Setting(NamedTuple):
     job: Job  # shared by all the settings that one compiled kernel can serve
     recipe: Recipe
     labels: dict[str, Any]  # its value on each axis, as the table shows it
+
+    @property
+    def engine(self) -> str:
+        """The one that will most likely run it."""
+        name = engine_name(self.job, self.recipe.engine, self.recipe.epochs)
+        return "eager" if name == "compiled" and not has_compiler() else name
 
 
 class Replicates(NamedTuple):
@@ -58,6 +65,11 @@ class Grid:
 
     def __len__(self) -> int:
         return len(self.settings) * self.replicates.size
+
+    @cached_property
+    def kinds(self) -> list[Setting]:
+        """One setting for each job."""
+        return list({id(setting.job): setting for setting in self.settings}.values())
 
     @cached_property
     def curve_epochs(self) -> np.ndarray:
@@ -111,7 +123,7 @@ class Grid:
         numbers = weights * (2 + job.rule.memory) + 2 * len(Ledger._fields) + 2 * job.rows * weighted
         if job.device.type != "cpu":
             return max(64, 2**27 // (numbers + job.batch_rows * sum(job.architecture.sizes)) // 64 * 64)
-        engine = engine_name(job, recipe.engine, recipe.epochs)
+        engine = setting.engine
         if engine == "compiled":
             return compiled_members(job)
         if engine in ("eager", "matrix"):

@@ -12,7 +12,7 @@ import numpy as np
 from retroprop.training.loop import ctrl_c_sets
 from retroprop.training.sweeps.blocks import Halt, Outcome
 from retroprop.training.sweeps.folder import BlockFolder
-from retroprop.training.sweeps.grid import Grid
+from retroprop.training.sweeps.grid import Grid, Setting
 
 
 @dataclass
@@ -92,9 +92,14 @@ def _outcomes(
             stack.enter_context(joblib.parallel_config(backend="dask"))
         n_jobs = n_jobs or joblib.parallel.get_active_backend()[1] or -1
         backend, _ = joblib.parallel.get_active_backend(prefer="threads")
-        if backend.__class__.__name__ == "ThreadingBackend" and not any(s.job.on_one_thread for s in grid.settings):
+        if backend.__class__.__name__ == "ThreadingBackend" and not any(map(_frees_the_interpreter, grid.kinds)):
             n_jobs = 1
         # The block rides inside the callable: Dask scatters large arguments, and loses them with their worker.
         tasks = (joblib.delayed(partial(grid.block(members).train, halt))() for members in blocks if not halt.is_set())
         if blocks:
             yield from joblib.Parallel(n_jobs, prefer="threads", batch_size=1, return_as="generator_unordered")(tasks)
+
+
+def _frees_the_interpreter(setting: Setting) -> bool:
+    """Otherwise threads would only take turns."""
+    return setting.job.on_one_thread and setting.engine != "compiled"
