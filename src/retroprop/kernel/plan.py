@@ -95,10 +95,8 @@ class Plan:
     @cached_property
     def deferred(self) -> list[int]:
         """The matrices whose update waits for the next row's forward pass, which then fetches each weight once."""
-        wide = (
-            sum(layer.inputs * layer.outputs for layer in self.layers) * np.dtype(self.real).itemsize > _DEFERRED_BYTES
-        )
-        defers = wide and self.rate_in_deltas and self.lanes == 1
+        size = sum(layer.inputs * layer.outputs for layer in self.layers) * np.dtype(self.real).itemsize
+        defers = size > _DEFERRED_BYTES and self.rate_in_deltas and self.lanes == 1
         return [k for k, layer in enumerate(self.layers) if defers and layer.trains_weight]
 
     @cached_property

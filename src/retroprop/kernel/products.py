@@ -198,9 +198,11 @@ class Products:
         if owed is None:
             return lambda line, v: self.weights.load(matrix.at(panel, line, v), width)
         along = [owed.along.vector(0, panel * matrix.panel + v) for v in range(vectors)]
-        return lambda line, v: owed.apply(
-            matrix.at(panel, line, v), owed.across.number(0, line) * along[v], width, width
-        )
+
+        def updated(line: Any, v: int) -> Value:
+            return owed.apply(matrix.at(panel, line, v), owed.across.number(0, line) * along[v], width, width)
+
+        return updated
 
     def _chains(self, sums: int, terms: int) -> int:
         if not self.plan.online or self.plan.widest == 1:

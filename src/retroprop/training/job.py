@@ -91,6 +91,10 @@ class Job:
         return self.population and self.narrow
 
     @property
+    def writes_out_products(self) -> bool:
+        return self.side_by_side and self.method == "autograd"
+
+    @property
     def narrow(self) -> bool:
         return self.architecture.weight_count <= _MOST_NARROW_WEIGHTS
 

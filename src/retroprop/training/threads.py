@@ -21,4 +21,4 @@ def torch_on_this_thread() -> Iterator[None]:
 
 @cache
 def _openmp() -> ThreadpoolController:
-    return ThreadpoolController().select(user_api="openmp")
+    return ThreadpoolController().select(prefix=["libgomp", "libiomp", "libomp"])  # MSVC's has one limit for all

@@ -21,7 +21,7 @@ _PRODUCTS_PER_PIECE = 2**12  # the same, where each product is written out
 
 
 def piece_limit(job: Job) -> int:
-    if job.side_by_side and job.method == "autograd":
+    if job.writes_out_products:
         return max(1, _PRODUCTS_PER_PIECE // job.architecture.weight_count)
     return max(1, _VALUES_PER_PIECE // (64 if job.population else 1) // sum(job.architecture.sizes))
 

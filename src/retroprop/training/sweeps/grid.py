@@ -121,15 +121,12 @@ class Grid:
         weights = job.architecture.weight_count
         weighted = self.replicates.row_weights is not None or self.replicates.held_out is not None
         numbers = weights * (2 + job.rule.memory) + 2 * len(Ledger._fields) + 2 * job.rows * weighted
-        if job.device.type != "cpu":
-            return max(64, 2**27 // (numbers + job.batch_rows * sum(job.architecture.sizes)) // 64 * 64)
-        engine = setting.engine
-        if engine == "compiled":
+        if setting.engine == "compiled":
             return compiled_members(job)
-        if engine in ("eager", "matrix"):
-            per_row = weights if engine == "eager" and job.side_by_side else 3 * sum(job.architecture.sizes[1:])
-            validated_rows = min(piece_limit(job), len(job.validation.x)) if job.validation else 0
-            numbers += per_row * max(min(piece_limit(job), job.batch_rows), validated_rows // 16)
+        if setting.engine != "kernel":
+            numbers += _working_numbers(job)
+            if job.device.type != "cpu":
+                return max(64, 2**27 // numbers // 64 * 64)
             # Threads take turns to start torch's operations, so only long ones gain from them.
             alone = total * numbers <= _TORCH_BLOCK_NUMBERS // 2
             return total if alone else _even_share(total, _TORCH_BLOCK_NUMBERS // numbers, MEMBERS_PER_GROUP)
@@ -138,6 +135,14 @@ class Grid:
         if lanes > 1:  # room to pack the running members together as others stop
             size = max(size, min(total // 16, 8 * lanes))
         return _even_share(total, min(size, _BLOCK_NUMBERS // numbers), lanes)
+
+
+def _working_numbers(job: Job) -> int:
+    """What torch holds for one member during a pass. Validation is brief, so it may take several times more."""
+    architecture, limit = job.architecture, piece_limit(job)
+    per_row = architecture.weight_count if job.writes_out_products else 3 * sum(architecture.sizes[1:])
+    validated_rows = min(limit, len(job.validation.x)) if job.validation else 0
+    return per_row * max(min(limit, job.batch_rows), validated_rows // 16)
 
 
 def _even_share(total: int, most: int, lanes: int) -> int:
