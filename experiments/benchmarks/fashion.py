@@ -24,9 +24,8 @@ def load(part):
 def peak_gflops(timer):
     """The best of torch's and numpy's large matrix products, on all cores."""
     a = torch.rand(2048, 2048)
-    return (
-        2 * 2048**3 / min(timer.best({"torch": lambda: a @ a, "numpy": lambda: a.numpy() @ a.numpy()}).values()) / 1e9
-    )
+    seconds = timer.longer().per_call({"torch": lambda: a @ a, "numpy": lambda: a.numpy() @ a.numpy()})
+    return 2 * 2048**3 / min(seconds.values()) / 1e9
 
 
 def fashion(options):

@@ -3,6 +3,7 @@
 from abc import abstractmethod
 from collections.abc import Sequence
 from contextlib import nullcontext
+from functools import cached_property
 from itertools import compress, repeat
 from typing import Any
 
@@ -57,16 +58,20 @@ class StepwiseEngine(WalkingEngine):
             self._factor, self._shares = factor, {}
             self._settings = self._settings._replace(lr=self._setting("lr", factor))
         step: Any = self._whole_batch if self.batching.pieces_per_batch == 1 and weights is None else self._piece
+        # Steps take copies of x: MKL's rounding depends on its address, and so on where the stretch began.
         if len(pieces) == 1:
-            terms = step(x.clone() if x.data_ptr() % 64 else x, y, weights, pieces[0])
+            terms = step(self._all_x if x is self.job.training.x else x.clone(), y, weights, pieces[0])
         else:
             sizes = [piece.last - piece.first for piece in pieces]
             split_weights = repeat(None) if weights is None else weights.split_with_sizes(sizes, -1)
-            # Copies, since MKL's rounding depends on a batch's address, and so on where the stretch began.
             copies: Any = torch.split_with_sizes_copy(x, sizes)  # type: ignore[func-returns-value]
             steps = map(step, copies, y.split_with_sizes(sizes), split_weights, pieces)
             terms = torch.cat(list(steps), -2)
         self.book_losses(row_losses(terms, weights), pieces)
+
+    @cached_property
+    def _all_x(self) -> Tensor:
+        return self.job.training.x.clone()
 
     def _whole_batch(self, x: Tensor, y: Tensor, weights: None, piece: Piece) -> Tensor:
         rows = piece.last - piece.first
