@@ -138,7 +138,9 @@ class Solo:
         done = self.run.epochs
         needed = done + sum(map(len, parts))
         if needed > len(self._history):  # room to spare, so that a callback in every epoch copies nothing
-            self._history = np.concatenate([self._history[:done], np.empty((max(needed - done, done), 2))])
+            room = max(needed, min(16 * needed, done + self.recipe.epochs))
+            earlier, self._history = self._history[:done], np.empty((room, 2))
+            self._history[:done] = earlier
         if parts:
             np.concatenate(parts, out=self._history[done:needed])
         self.run.losses = self._history[:needed, 0]
