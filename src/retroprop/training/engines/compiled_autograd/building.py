@@ -9,6 +9,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import torch
@@ -20,8 +21,7 @@ from retroprop.kernel.tracing import NotCompilable
 from retroprop.training.engines.compiled_autograd import graph
 from retroprop.training.job import Job
 
-# Planning to reuse buffers fails inside nested loops in torch 2.11.
-_SETTINGS = {"cpp.threads": 1, "allow_buffer_reuse": False}
+_MOST_WEIGHTS_JOINED_BY_MASKS = 1000
 _loaded: dict[str, Callable] = {}
 _of_job: WeakKeyDictionary[Job, Callable | str] = WeakKeyDictionary()
 _compiling = threading.Lock()
@@ -52,13 +52,24 @@ def _loops_or_reason(job: Job, weighted: bool, inputs: tuple[Tensor, ...]) -> Ca
         return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
+def _settings(state: Tensor) -> dict[str, Any]:
+    one_net_without_memory = state.shape[:-1] == (1,)
+    return {
+        "cpp.threads": 1,
+        "allow_buffer_reuse": False,  # planning it fails inside nested loops in torch 2.11
+        "aot_inductor.precompile_headers": False,  # they take 280 MB, and repay their time only after four shapes
+        # Joining by masks spares a tensor for each part, but uses no vectors, which more arithmetic needs.
+        "force_pointwise_cat": one_net_without_memory and state.numel() <= _MOST_WEIGHTS_JOINED_BY_MASKS,
+    }
+
+
 def _digest(loops: graph.Loops, job: Job, inputs: tuple[Tensor, ...]) -> str:
     from llvmlite.binding import get_host_cpu_name
 
     machine = (source_digest(), torch.__version__, get_host_cpu_name())
     shapes = (job.dtype, job.batch_rows, job.shapes, inputs[0].shape)
     digest = hashlib.sha256(Path(graph.__file__).read_bytes())
-    digest.update(repr((machine, shapes, [part.code for part in loops.graphs])).encode())
+    digest.update(repr((machine, shapes, _settings(inputs[0]), [part.code for part in loops.graphs])).encode())
     for constant in loops.buffers():
         digest.update(constant.numpy().tobytes())
     return digest.hexdigest()[:24]
@@ -73,7 +84,7 @@ def _load_or_compile(loops: graph.Loops, inputs: tuple[Tensor, ...], path: Path)
     program = torch.export.export(loops, inputs, dynamic_shapes=(*[None] * 5, any_rows, (any_rows,) * len(inputs[6:])))
     with tempfile.TemporaryDirectory() as folder:
         built = Path(folder) / path.name
-        aoti_compile_and_package(program, package_path=str(built), inductor_configs=dict(_SETTINGS))
+        aoti_compile_and_package(program, package_path=str(built), inductor_configs=_settings(inputs[0]))
         with suppress(OSError):  # without a cache, the next process compiles again
             path.parent.mkdir(parents=True, exist_ok=True)
             write_atomically(path, built.read_bytes())
