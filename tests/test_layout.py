@@ -3,8 +3,8 @@ from pathlib import Path
 
 import retroprop as rp
 
-ORDER = ["files", "formulas", "networks", "backprop", "kernel", "training", "reports", "api", "tables", "storage"]
-ORDER += ["book", "cli", "__main__"]
+ORDER = ["files", "checksummed", "formulas", "networks", "backprop", "kernel", "training", "reports", "api"]
+ORDER += ["tables", "storage", "book", "cli", "__main__"]
 
 
 def test_imports_point_one_way():

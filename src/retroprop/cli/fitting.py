@@ -72,9 +72,9 @@ def fit(
 
 
 def _check_replaceable(out: Path) -> None:
-    from retroprop.storage import container
+    from retroprop import checksummed
 
-    if out.is_file() and out.stat().st_size and not container.is_ours(out):
+    if out.is_file() and out.stat().st_size and not checksummed.is_ours(out):
         raise ValueError(f"{out} exists and is not a retroprop model; choose another --out, or delete it first")
 
 
