@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
-from functools import cache, partial
+from dataclasses import KW_ONLY, dataclass, field
+from functools import lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from retroprop.formulas.catalogue import Catalogue, is_ours, name_of, takes
+from retroprop.formulas.catalogue import Catalogue, WithConstants, family_of, is_ours, name_of, plain_number, takes
 
 
 @dataclass(frozen=True, repr=False)
@@ -27,8 +27,9 @@ class Activation:
 
     value: Callable[[Tensor], Tensor]
     slope: Callable[..., Any]
-    name: str = ""
+    name: str = field(default="", compare=False)
     _: KW_ONLY
+    _family: str = field(init=False)
     bounds: tuple[float, float] = (-math.inf, math.inf)
     gain: float = 1.0
     # A row-wise activation mixes a layer's neurons, so slope(s, a, error) returns the whole delta.
@@ -38,6 +39,7 @@ class Activation:
         if not (takes(self.value, 1) and takes(self.slope, 2 + self.row_wise)):
             raise TypeError("an Activation takes two functions: value(s) and slope(s, a)")
         object.__setattr__(self, "name", self.name or name_of(self.value, "custom"))
+        object.__setattr__(self, "_family", family_of(self.name))
 
     @property
     def built_in(self) -> bool:
@@ -120,12 +122,16 @@ def _leaky_relu_slope(s: Tensor, a: Tensor, leak: float) -> Tensor:
     return torch.where(s > 0, torch.ones_like(s), leak)
 
 
-@cache
 def leaky_relu(leak: float) -> Activation:
     """s above 0, and leak·s below it."""
-    value = partial(functional.leaky_relu, negative_slope=leak)
+    return _leaky_relu_with(plain_number(leak, "leaky_relu's leak"))
+
+
+@lru_cache(typed=True)  # the name shows 0 or 0.0, as it was given
+def _leaky_relu_with(leak: float) -> Activation:
+    value = WithConstants(functional.leaky_relu, negative_slope=leak)
     name = "leaky_relu" if leak == 0.01 else f"leaky_relu({leak})"
-    return Activation(value, partial(_leaky_relu_slope, leak=leak), name, gain=_RECTIFIER_GAIN)
+    return Activation(value, WithConstants(_leaky_relu_slope, leak=leak), name, gain=_RECTIFIER_GAIN)
 
 
 ACTIVATIONS.add(leaky_relu(0.01))

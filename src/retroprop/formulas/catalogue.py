@@ -1,6 +1,9 @@
 """Built-in formulas by name."""
 
 import inspect
+import math
+from functools import partial
+from numbers import Integral, Real
 from typing import Any, Generic, Protocol, TypeVar
 
 
@@ -30,6 +33,29 @@ class Catalogue(Generic[Entry]):
             return self.entries[choice]
         names = ", ".join(self.entries)
         raise ValueError(f"unknown {self.noun} {choice!r}: use one of {names}, or an rp.{self.kind.__name__}")
+
+
+class WithConstants(partial):
+    """A function with its constants filled in. Unlike a plain `partial`, it equals another with equal constants."""
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, WithConstants) and (self.func, self.keywords) == (other.func, other.keywords)
+
+    def __hash__(self) -> int:
+        return hash((self.func, frozenset(self.keywords.items())))
+
+
+def plain_number(value: Any, name: str) -> Any:
+    """Python's own int or float, which a file can hold, for a number that may be numpy's or torch's."""
+    number = value.item() if getattr(value, "ndim", None) == 0 else value
+    if not isinstance(number, Real) or math.isnan(number):
+        raise ValueError(f"{name} must be a number, not {value!r}")
+    return int(number) if isinstance(number, Integral) else float(number)
+
+
+def family_of(name: str) -> str:
+    """A formula's name without its constants. Formulas compare this, so that huber(2) equals huber(2.0)."""
+    return name.partition("(")[0]
 
 
 def takes(function: Any, count: int) -> bool:

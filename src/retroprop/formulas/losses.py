@@ -2,15 +2,15 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
-from functools import cache, partial
+from dataclasses import KW_ONLY, dataclass, field
+from functools import lru_cache
 
 import torch
 from torch import Tensor
 from torch.nn import functional
 
 from retroprop.formulas.activations import SIGMOID, SOFTMAX, Activation
-from retroprop.formulas.catalogue import Catalogue, is_ours, name_of, takes
+from retroprop.formulas.catalogue import Catalogue, WithConstants, family_of, is_ours, name_of, plain_number, takes
 
 Terms = Callable[[Tensor, Tensor], Tensor]
 
@@ -28,8 +28,9 @@ class Loss:
 
     value: Terms
     slope: Terms
-    name: str = ""
+    name: str = field(default="", compare=False)
     _: KW_ONLY
+    _family: str = field(init=False)
     paired_with: Activation | None = None
     reported: Terms | None = None
     target_bounds: tuple[float, float] = (-math.inf, math.inf)
@@ -38,6 +39,7 @@ class Loss:
         if not (takes(self.value, 2) and takes(self.slope, 2)):
             raise TypeError("a Loss takes two functions: value(a, y) and slope(a, y)")
         object.__setattr__(self, "name", self.name or name_of(self.value, "custom"))
+        object.__setattr__(self, "_family", family_of(self.name))
 
     @property
     def built_in(self) -> bool:
@@ -84,11 +86,15 @@ def _huber_slope(a: Tensor, y: Tensor, width: float) -> Tensor:
     return (a - y).clamp(-width, width)
 
 
-@cache
 def huber(width: float) -> Loss:
     """Squared for misses up to `width`, and linear beyond it."""
+    return _huber_with(plain_number(width, "huber's width"))
+
+
+@lru_cache(typed=True)  # the name shows 2 or 2.0, as it was given
+def _huber_with(width: float) -> Loss:
     name = "huber" if width == 1 else f"huber({width})"
-    return Loss(partial(_huber, width=width), partial(_huber_slope, width=width), name)
+    return Loss(WithConstants(_huber, width=width), WithConstants(_huber_slope, width=width), name)
 
 
 LOSSES.add(huber(1.0))

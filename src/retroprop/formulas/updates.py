@@ -1,15 +1,14 @@
 """Update rules, written by hand and tested against `torch.optim`."""
 
 import math
-from collections.abc import Callable
-from dataclasses import KW_ONLY, dataclass
-from functools import cache, partial
+from collections.abc import Callable, Sequence
+from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from retroprop.formulas.catalogue import Catalogue, is_ours, name_of, takes
+from retroprop.formulas.catalogue import Catalogue, WithConstants, family_of, is_ours, name_of, plain_number, takes
 
 
 class Settings(NamedTuple):
@@ -33,8 +32,9 @@ class UpdateRule:
     """
 
     step: Callable[..., Any]
-    name: str = ""
+    name: str = field(default="", compare=False)
     _: KW_ONLY
+    _family: str = field(init=False)
     memory: int = 0
     lr: float = 0.1
     full_batch: bool = False  # whether the rule takes all rows at once when no batch size is given
@@ -44,6 +44,7 @@ class UpdateRule:
         if not takes(self.step, 3 + self.memory):
             raise TypeError("an UpdateRule takes a function: step(w, g, settings, *memory)")
         object.__setattr__(self, "name", self.name or name_of(self.step, "custom"))
+        object.__setattr__(self, "_family", family_of(self.name))
 
     @property
     def built_in(self) -> bool:
@@ -118,15 +119,16 @@ def _adam(
     return w - size * mean / (torch.sqrt(square) + eps * root_share), mean, square
 
 
-@cache
-def adam(betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8, decoupled: bool = False) -> UpdateRule:
+def adam(betas: Sequence[float] = (0.9, 0.999), eps: float = 1e-8, decoupled: bool = False) -> UpdateRule:
     """Adam (Kingma and Ba 2015), or with `decoupled` weight decay AdamW (Loshchilov and Hutter 2019)."""
-    if not all(0 < beta < 1 for beta in betas):
-        raise ValueError(f"Adam's betas must lie between 0 and 1, not {betas}")
+    betas = tuple(plain_number(beta, "each of Adam's betas") for beta in betas)
+    if len(betas) != 2 or not all(0 < beta < 1 for beta in betas):
+        raise ValueError(f"Adam's two betas must lie between 0 and 1, not {betas}")
+    eps, decoupled = plain_number(eps, "Adam's eps"), bool(decoupled)
     name = "adamw" if decoupled else "adam"
     if (betas, eps) != ((0.9, 0.999), 1e-8):
         name += f"(betas={betas}, eps={eps})"
-    step = partial(_adam, betas=betas, eps=eps, decoupled=decoupled)
+    step = WithConstants(_adam, betas=betas, eps=eps, decoupled=decoupled)
     return UpdateRule(step, name, memory=2, lr=0.001, reads=("weight_decay", "schedule"))
 
 

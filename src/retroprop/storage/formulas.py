@@ -38,8 +38,8 @@ def reference(formula: Any) -> dict[str, Any]:
     example = _BUILT_IN[kind].get(_FACTORIES[kind].__name__)
     if example and getattr(function, "func", None) is _function_of(example).func:
         arguments = list(function.keywords.values())
-        with suppress(TypeError):  # a user's own partial of the same function may take other arguments
-            if _FACTORIES[kind](*arguments).name == name:
+        with suppress(TypeError, ValueError):  # a user's own partial of the same function may take other arguments
+            if (rebuilt := _FACTORIES[kind](*arguments)) == formula and rebuilt.name == name:
                 return {"kind": kind, "arguments": arguments}
     return {"kind": kind, "own": name}
 
@@ -51,7 +51,7 @@ def resolve(stored: dict[str, Any], own: Iterable[Any]) -> Any:
     if "step" in stored:
         return (step_activation if kind == "activation" else perceptron_loss)(Step(**stored["step"]))
     if "arguments" in stored:
-        return _FACTORIES[kind](*(tuple(a) if isinstance(a, list) else a for a in stored["arguments"]))
+        return _FACTORIES[kind](*stored["arguments"])
     for formula in own:
         if _kind_and_name(formula) == (kind, stored["own"]):
             return formula
