@@ -11,6 +11,8 @@ import torch
 from torch import nn
 
 import retroprop as rp
+from retroprop.storage import container
+from retroprop.storage.formulas import resolve
 from retroprop.training.sweeps.blocks import Block
 from retroprop.training.sweeps.grid import Grid
 from tests.support import gap, mlp, python, rows
@@ -122,7 +124,9 @@ def with_header(path, **changes):
         (lambda path: pickle.dumps([1, 2]), "not a retroprop file"),
         (lambda path: safetensors.torch.save({"w": X}), "did not write"),
         (lambda path: path.read_bytes()[:-1] + b"\x01", "checksum"),
-        (lambda path: with_header(path, version=2), "newer"),
+        (lambda path: with_header(path, version=3), "newer"),
+        (lambda path: with_header(path, version=1), "checksum"),
+        (lambda path: with_header(path, kind="run"), "checksum"),
         (lambda path: with_header(path, net={"layers": 3}), "damaged"),
     ],
 )
@@ -131,6 +135,47 @@ def test_spoilt_files(spoil, cause, path):
     path.write_bytes(spoil(path))
     with pytest.raises(ValueError, match=cause):
         rp.load(path)
+
+
+def test_a_sound_file_with_a_senseless_header(path):
+    container.write(path, {"kind": "net", "net": {"layers": 3}}, {})
+    with pytest.raises(ValueError, match="damaged header"):
+        rp.load(path)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"schedule": rp.Schedule("cosine", np.int64(9), np.float32(0.5), np.int8(1), np.array(2))},
+        {"optimizer": rp.adam(np.array([0.5, 0.75], np.float32), np.float32(1e-6), np.True_)},
+        {"loss": rp.huber(np.int64(2)), "lr": np.float32(0.5), "shuffle": np.False_, "audit": np.int64(1)},
+        {"loss": rp.huber(np.float32(0.3)), "patience": np.int32(4), "validation": (X, Y)},
+    ],
+)
+def test_a_run_with_numpys_numbers(options, path):
+    net = mlp(np.array([3, 4, 2]), np.int64(1), activation=rp.leaky_relu(np.float32(0.2)), bias=np.array([True, False]))
+    run = rp.train(net, X, Y, epochs=np.int64(2), engine="matrix", **options)
+    loaded = through(path, run)
+    assert (loaded.recipe, loaded.audit, loaded.net.activations) == (run.recipe, run.audit, net.activations)
+    assert torch.equal(loaded.net(X), net(X))
+
+
+def test_a_perceptron_with_numpys_numbers(path):
+    net = rp.Perceptron(np.int64(3), coding=np.array([1, -1]), fires_above=np.float32(0.5), seed=np.uint8(1))
+    assert through(path, net).activations == rp.Perceptron(3, coding=(1, -1), fires_above=0.5).activations
+
+
+def test_a_loaded_run_resumes_with_an_equal_formula(path):
+    options = {"optimizer": rp.adam(betas=(0.8, 0.9)), "loss": rp.huber(2), "engine": "matrix"}
+    whole, half = (rp.train(mlp([3, 2]), X, Y, epochs=epochs, **options) for epochs in (4, 2))
+    loaded = through(path, half)
+    assert loaded.recipe.loss.name == "huber(2)"
+    rp.train(loaded.net, X, Y, epochs=2, optimizer=rp.adam([0.8, 0.9], 1e-8), loss=rp.huber(width=2.0), resume=loaded)
+    assert gap(loaded.net, whole.net) == 0
+
+
+def test_a_schedule_that_was_saved_without_a_start():
+    assert resolve({"kind": "schedule", "arguments": ["cosine", 9, 0.1, 2]}, ()) == rp.Schedule("cosine", 9, 0.1, 2, 0)
 
 
 def test_a_kill_during_a_save_leaves_the_old_file_whole(path):

@@ -126,3 +126,25 @@ def test_a_parabola_of_50_points():
 
 def test_raw_wine():
     assert cross_val_score(rp.Classifier(random_state=0), *load_wine(return_X_y=True), cv=5).mean() >= 0.96
+
+
+@pytest.mark.parametrize(("dtype", "hidden"), [(float, -9999), (int, -9999), (str, "x"), (object, "x")])
+def test_masked_cells_count_as_missing(dtype, hidden):
+    numbers = np.random.default_rng(0).integers(0, 50, (30, 2))
+    y, mask = numbers.sum(1), numbers % 7 == 0
+    cells = numbers.astype(dtype)
+    cells[mask] = hidden
+    masked, with_nan = np.ma.array(cells, mask=mask), np.where(mask, np.nan, numbers)
+    found, expected = (rp.Regressor(epochs=3, members=2, random_state=0).fit(x, y) for x in (masked, with_nan))
+    assert np.array_equal(found.predict(masked), expected.predict(with_nan))
+    assert np.array_equal(expected.predict(list(masked)), expected.predict(with_nan))
+    assert (masked.data[mask] == hidden).all()
+
+
+@pytest.mark.parametrize("estimator", [rp.Regressor, rp.Classifier])
+def test_masked_targets_and_weights_are_refused(estimator):
+    x, masked = np.eye(4), np.ma.masked_equal([1, 2, 9, 1], 9)
+    with pytest.raises(ValueError, match="1 targets are missing"):
+        estimator().fit(x, masked)
+    with pytest.raises(ValueError, match=r"sample_weight has a masked \(missing\) value at row 2"):
+        estimator().fit(x, [1, 2, 2, 1], sample_weight=masked)

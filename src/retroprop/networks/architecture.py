@@ -8,6 +8,7 @@ from itertools import pairwise
 from numbers import Integral
 from typing import NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from retroprop.formulas.activations import ACTIVATIONS, IDENTITY, SIGMOID, Activation
@@ -51,7 +52,7 @@ class Architecture:
     ) -> "Architecture":
         sizes = _checked_sizes(sizes)
         activations = _activations(len(sizes) - 1, activation, output)
-        biases = list(bias) if isinstance(bias, Sequence) else [bool(bias)] * len(activations)
+        biases = list(map(bool, np.ravel(bias))) if np.ndim(bias) else [bool(bias)] * len(activations)
         if len(biases) != len(activations):
             raise ValueError(f"bias needs one entry for each of {len(activations)} layers, not {len(biases)}")
         shapes = zip(pairwise(sizes), activations, biases, strict=True)

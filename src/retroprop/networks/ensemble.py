@@ -6,6 +6,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from retroprop.networks.inputs import as_tensor
+
 
 class Ensemble(nn.Module):
     """The mean of its `members`' outputs, in which each counts by its entry of `shares`."""
@@ -18,7 +20,8 @@ class Ensemble(nn.Module):
         if not self.members:
             raise ValueError("an ensemble needs at least one member")
         like = next(self.members.parameters()).detach()
-        given = like.new_ones(len(self.members)) if shares is None else like.new_tensor(shares)
+        shares = [1.0] * len(self.members) if shares is None else shares
+        given = as_tensor(shares, like.dtype, like.device, "shares").detach().clone()
         if given.shape != (len(self.members),) or not (given > 0).all():
             raise ValueError(f"shares must be {len(self.members)} positive numbers, one a member")
         self.register_buffer("shares", given)

@@ -35,6 +35,10 @@ def checked_device(device: torch.device | str | None) -> torch.device:
 def as_tensor(values: Any, dtype: torch.dtype, device: torch.device, name: str) -> Tensor:
     """A tensor, array, frame or list in this dtype, on this device."""
     if not isinstance(values, Tensor):
+        if (mask := masked_cells(values)) is not None:
+            place = zip(("row", "column"), np.argwhere(mask)[0], strict=False)
+            where = ", ".join(f"{axis} {index}" for axis, index in place) or "its only entry"
+            raise ValueError(f"{name} has a masked (missing) value at {where}; fill it in, or leave its row out")
         try:
             array = np.asarray(values)
             if array.dtype.kind in "cmM":
@@ -43,5 +47,24 @@ def as_tensor(values: Any, dtype: torch.dtype, device: torch.device, name: str) 
             array = np.require(array, np.float32 if dtype == torch.float32 else np.float64, ["C", "W", "A"])
         except (TypeError, ValueError) as error:
             raise ValueError(f"{name} must be real numbers, in rows of one length: {error}") from None
+        # numpy ignores the stride of an axis of length 1 when it calls an array contiguous, and torch does not.
+        if any(stride < 0 or stride % array.itemsize for stride in array.strides):
+            array = array.copy()
         values = torch.from_numpy(array)
     return values.to(device, dtype)
+
+
+def masked_cells(values: Any) -> np.ndarray | None:
+    """Which cells of a masked array, or of a list of masked rows, are masked; None if none is.
+
+    `np.asarray` drops the mask, and so brings out the values that it hides.
+    """
+    if isinstance(values, list | tuple) and any(isinstance(row, np.ma.MaskedArray) for row in values):
+        if len(set(map(np.shape, values))) > 1:  # rows of different lengths have their own error
+            return None
+        mask = np.array([np.ma.getmaskarray(row) for row in values])
+    elif isinstance(values, np.ma.MaskedArray):
+        mask = np.ma.getmask(values)
+    else:
+        return None
+    return np.asarray(mask) if mask.dtype == bool and mask.any() else None

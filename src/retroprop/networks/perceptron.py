@@ -7,6 +7,7 @@ from torch import Tensor
 
 from retroprop.formulas.step import Step, step_activation
 from retroprop.networks.architecture import Architecture
+from retroprop.networks.inputs import as_tensor
 from retroprop.networks.mlp import Layered
 
 CONVENTIONS = ("book", "note")
@@ -62,7 +63,7 @@ class Perceptron(Layered):
         """Sets the weights, and the threshold in this perceptron's convention."""
         for name, given, sign in (("weight", weight, 1), ("bias", threshold, self._sign)):
             parameter = self.get_parameter(f"layers.0.{name}").detach()
-            values = torch.as_tensor(given, dtype=parameter.dtype)
+            values = as_tensor(given, parameter.dtype, parameter.device, f"the {name}")
             if values.numel() != parameter.numel():
                 raise ValueError(f"the {name} has shape {tuple(parameter.shape)}, not {tuple(values.shape)}")
             parameter.copy_(sign * values.reshape(parameter.shape))

@@ -1,7 +1,11 @@
 """Cells as text, as missing values and as categories. Within this package an empty cell is ""."""
 
+from typing import Any
+
 import numpy as np
 import pandas as pd
+
+from retroprop.networks.inputs import masked_cells
 
 TEXT = pd.StringDtype("pyarrow", na_value=np.nan)
 PADDING = " \t\r\n\0\u00a0\u200b\u202f\u3000\ufeff"
@@ -46,3 +50,13 @@ def cell_error(cells: pd.Series, wrong: np.ndarray | pd.Series, problem: str) ->
     first = int(np.argmax(np.asarray(wrong)))
     value = str(cells.iloc[first])[:60]
     return ValueError(f"Column {str(cells.name)!r}, row {cells.index[first]}: {value!r} {problem}")
+
+
+def masked_as_missing(values: Any) -> Any:
+    """The values, with NaN in each masked cell."""
+    if (mask := masked_cells(values)) is None:
+        return values
+    floats = isinstance(values, np.ndarray) and values.dtype.kind == "f"
+    cells = np.array(values, None if floats else object)
+    cells[mask] = np.nan
+    return cells

@@ -10,6 +10,7 @@ from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array
 
 from retroprop.tables import limits
+from retroprop.tables.cells import masked_as_missing
 from retroprop.tables.encoding import mean_and_deviation
 
 
@@ -22,6 +23,7 @@ class Targets(NamedTuple):
 
 def checked_targets(y: Any, numeric: bool) -> np.ndarray:
     """[rows], or [rows, targets]."""
+    y = masked_as_missing(y)
     if isinstance(y, pd.Series | pd.DataFrame):
         y = y.astype(object).infer_objects().to_numpy() if not numeric and not y.isna().to_numpy().any() else y
     if (missing := np.asarray(pd.isna(np.asarray(y)))).any():

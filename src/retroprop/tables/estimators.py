@@ -21,6 +21,7 @@ from retroprop.networks.inputs import checked_device
 from retroprop.tables import candidates
 from retroprop.tables.answering import ensemble_outputs
 from retroprop.tables.blend import Contest
+from retroprop.tables.cells import masked_as_missing
 from retroprop.tables.coding import ClassCoding, Coding, NumberCoding, checked_targets
 from retroprop.tables.preparation import Preparation, Table
 from retroprop.tables.stream import Stream
@@ -142,6 +143,7 @@ class _Estimator(MultiOutputMixin, BaseEstimator, ABC):
 
     def _table(self, X: Any, reset: bool) -> Table:
         """A frame, where columns are read one by one, or else an array of numbers."""
+        X = masked_as_missing(X)
         columns = None if reset else self.preparation_.columns
         if isinstance(X, pd.DataFrame) and (reset or columns):
             return validate_data(self, X, skip_check_array=True) if reset else X
