@@ -1,3 +1,5 @@
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -165,3 +167,54 @@ def test_a_slope_of_the_wrong_shape_is_named(slope):
     net = rp.MLP([2, 3, 1], activation=rp.Activation(torch.tanh, slope, name="mine"), seed=0)
     with pytest.raises(ValueError, match="slope of the activation 'mine' must give one number for each sum"):
         rp.check_gradients(net, *rp.datasets.xor())
+
+
+@pytest.mark.parametrize(("output", "loss"), [*HEADS, ("identity", "binary_cross_entropy")])
+@pytest.mark.parametrize("count", [1, 2, 3, 300])
+def test_our_own_gradients_pass_as_a_hand_written_function(output, loss, count):
+    net, (x, y) = mlp([3, 4, 3], output=output, dtype=torch.float32), rows([3, 3], count)
+    net.layers[1].bias.data += 2  # so that no ReLU is dead
+
+    def check(factor):
+        def gradient(module, x, y):
+            return {name: factor * part for name, part in rp.gradients(module, x, y, loss=loss).items()}
+
+        return rp.check_gradients(net, x, y, loss=loss, gradient=gradient).verdict
+
+    assert (check(1), check(1.0005)) == ("pass", "fail")
+
+
+def half_frozen():
+    net = mlp([3, 4, 3])
+    net.layers[0].weight.requires_grad_(False)
+    return net
+
+
+@pytest.mark.parametrize("method", ["delta", "autograd"])
+@pytest.mark.parametrize(
+    ("net", "x", "y", "options"),
+    [
+        (mlp([3, 4, 3], output="softmax"), X, torch.arange(6) % 3, {"loss": "cross_entropy"}),
+        (mlp([3, 4, 3], output="softmax"), X, [0, 1, 2, 2, 1, 0], {}),
+        (mlp([1, 4, 1]), X[:, 0], Y[:, 0], {}),
+        (mlp([3, 4, 3]), X[0], Y[0], {}),
+        (mlp([3, 4, 3]), X, Y, {"row_weights": [1, 2, 0, 4, 5, 6]}),
+        (half_frozen(), X, Y, {}),
+        (nn.Sequential(*module(), nn.Sigmoid()), X.round().long(), Y, {"loss": "binary_cross_entropy"}),
+        (rp.Perceptron(3, seed=0), X, [1, 0, 1, 0, 0, 1], {}),
+    ],
+)
+def test_our_own_gradients_pass_on_whatever_they_take(net, x, y, options, method):
+    gradient = partial(rp.gradients, method=method, **options)
+    assert rp.check_gradients(net, x, y, gradient=gradient, **options).verdict == "pass"
+
+
+def test_a_module_that_we_cannot_train_gives_logits_to_a_paired_loss():
+    def gradient(module, x, y):
+        miss = (module(x).sigmoid() - y) / len(x)
+        return [miss.T @ x, miss.sum(0)]
+
+    net = nn.Sequential(nn.Flatten(), module()[0])
+    assert rp.check_gradients(net, X, Y, loss="binary_cross_entropy", gradient=gradient).verdict == "pass"
+    with pytest.raises(ValueError, match="row weights"):
+        rp.check_gradients(net, X, Y, loss=functional.mse_loss, row_weights=[1] * 6, gradient=gradient)

@@ -7,11 +7,13 @@ import torch
 from torch import Tensor, nn
 
 from retroprop.api.derivatives import checked_problem
+from retroprop.backprop import autograd
 from retroprop.backprop.checker.examination import check
 from retroprop.backprop.checker.report import GradientReport
 from retroprop.backprop.checker.subjects import ModuleSubject, NetSubject
 from retroprop.formulas.losses import LOSSES, SQUARED, Loss
 from retroprop.networks.inputs import as_tensor
+from retroprop.networks.inspection import inspect
 
 
 @torch.inference_mode(False)
@@ -28,6 +30,7 @@ def check_gradients(
 
     With `gradient(module, x, y)`, a function that returns the gradients by name or in the parameters' order,
     it checks that instead, on any module; `loss` may then be any function of (output, y) to one number.
+    For a net that `gradients` takes, a named loss, `y` and `row_weights` mean what they mean there.
     `gradient="autograd"` checks a module whose hand-written part is a custom `torch.autograd.Function`.
 
     >>> import retroprop as rp
@@ -42,11 +45,9 @@ def check_gradients(
         return check(NetSubject(net, found, *examples, weights))
     if not (callable(gradient) or gradient == "autograd"):
         raise ValueError(f"gradient is a function of (module, x, y), or 'autograd', not {gradient!r}")
-    if row_weights is not None:
-        raise ValueError("with gradient=, put the row weights into your own loss function")
     device = next(net.parameters(), torch.empty(0)).device
-    objective = loss if callable(loss) else _mean_row_loss(LOSSES.find(loss or SQUARED))
     x, y = (_in_float64(part, device, name) for part, name in ((x, "x"), (y, "y")))
+    objective = _objective(net, x, y, loss, row_weights)
     return check(ModuleSubject(net, objective, x, y, gradient if callable(gradient) else None))
 
 
@@ -63,6 +64,31 @@ def _in_float64(values: Any, device: torch.device, name: str) -> Any:
     if values is None or (isinstance(values, Tensor) and not values.is_floating_point()):
         return values  # whole numbers may be indices or class labels
     return as_tensor(values, torch.float64, device, name).detach().clone()
+
+
+def _objective(net: nn.Module, x: Any, y: Any, loss: Any, row_weights: Any) -> Callable[[nn.Module], Tensor]:
+    """The loss whose gradient is checked, as a function of a float64 copy of `net`."""
+    if not callable(loss):
+        try:
+            return _training_loss(net, x, y, loss, row_weights)
+        except ValueError:  # not a net or rows that we could train on, so its outputs are all that we know of it
+            if row_weights is not None:
+                raise
+        loss = _mean_row_loss(LOSSES.find(loss or SQUARED))
+    elif row_weights is not None:
+        raise ValueError("with a loss function of your own, put the row weights into that function")
+    return lambda module: loss(module(x), y)
+
+
+def _training_loss(net: nn.Module, x: Any, y: Any, loss: Any, row_weights: Any) -> Callable[[nn.Module], Tensor]:
+    """The loss that `gradients` differentiates. A paired loss takes the last sums, and y may be class numbers."""
+    _, found, examples, weights = checked_problem(net, x, y, loss, row_weights, torch.float64)
+
+    def objective(module: nn.Module) -> Tensor:
+        s, a = autograd.module_forward(inspect(module), found, examples.x)
+        return (found.terms(s, a, examples.y).sum(-1) * (1 if weights is None else weights)).mean()
+
+    return objective
 
 
 def _mean_row_loss(loss: Loss) -> Callable[[Tensor, Tensor], Tensor]:

@@ -13,6 +13,7 @@ from retroprop.backprop import autograd, ways
 from retroprop.backprop.checker.formulas import Finding, check_formulas
 from retroprop.formulas.losses import Loss
 from retroprop.networks.architecture import unflatten
+from retroprop.networks.inputs import as_tensor
 from retroprop.networks.inspection import inspect
 
 
@@ -80,7 +81,10 @@ class NetSubject(Subject):
 
 
 class ModuleSubject(Subject):
-    """Without a `gradient` function, the hand-written part is a custom `torch.autograd.Function` inside."""
+    """Without a `gradient` function, the hand-written part is a custom `torch.autograd.Function` inside.
+
+    `objective(module)` is the loss of a copy of the module.
+    """
 
     hand_name = "the hand-written gradient function"
 
@@ -100,7 +104,7 @@ class ModuleSubject(Subject):
         return torch.stack(losses)
 
     def _loss(self) -> Tensor:
-        loss = self.objective(self.module(self.x), self.y)
+        loss = self.objective(self.module)
         if not isinstance(loss, Tensor) or loss.numel() != 1:
             raise ValueError("loss(output, y) must return a tensor of one number")
         return loss.reshape(())
@@ -115,9 +119,11 @@ class ModuleSubject(Subject):
         if self.gradient is None:
             return None, by_autograd
         self.module.zero_grad()
-        fresh = copy.deepcopy(self.module)  # the function may well update the weights
-        fresh.requires_grad_(False)
-        return self._fitted(self.gradient(fresh, self.x, self.y)), by_autograd
+        # The function may well update the weights, so it gets a copy. The copy keeps `requires_grad`, from which
+        # the function may learn which parameters train.
+        fresh = copy.deepcopy(self.module)
+        with torch.no_grad():
+            return self._fitted(self.gradient(fresh, self.x, self.y)), by_autograd
 
     def _fitted(self, given: Any) -> dict[str, Tensor]:
         if not isinstance(given, Mapping):
@@ -129,7 +135,7 @@ class ModuleSubject(Subject):
         for name in self.trained:
             if given.get(name) is None:
                 raise WrongGradient(name, f"it returns no gradient for {name!r}")
-            fitted[name] = torch.as_tensor(given[name]).detach().to(self.start)
+            fitted[name] = as_tensor(given[name], self.start.dtype, self.start.device, "the gradient").detach()
             if (found := tuple(fitted[name].shape)) != (wanted := tuple(self.parameters[name].shape)):
                 raise WrongGradient(name, f"its gradient for {name!r} has shape {found}, not {wanted}")
         return fitted
