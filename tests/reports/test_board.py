@@ -64,6 +64,31 @@ def test_a_second_run_gets_a_folder_of_its_own(tmp_path):
     assert [list(values(events(run.log_dir), "loss")) for run in (first, second)] == [[1, 2, 3], [1, 2, 3, 4, 5]]
 
 
+def hparams_table(folder):
+    """The HParams tab's rows, from TensorBoard's own backend."""
+    from tensorboard.backend.event_processing import data_provider, plugin_event_multiplexer
+    from tensorboard.context import RequestContext
+    from tensorboard.plugins.base_plugin import TBContext
+    from tensorboard.plugins.hparams import api_pb2, backend_context, list_session_groups
+
+    runs = plugin_event_multiplexer.EventMultiplexer().AddRunsFromDirectory(str(folder)).Reload()
+    backend = backend_context.Context(TBContext(data_provider=data_provider.MultiplexerDataProvider(runs, str(folder))))
+    request = api_pb2.ListSessionGroupsRequest(slice_size=100, allowed_statuses=api_pb2.Status.values())
+    return list_session_groups.Handler(RequestContext(), backend, "", request).run().session_groups
+
+
+def test_runs_whose_paths_end_alike_are_two_rows_of_hparams(tmp_path):
+    expected = {}
+    for top, lr in (("a", 0.5), ("b", 2)):
+        run = rp.train(mlp(SIZES), X, Y, lr=lr, epochs=3, engine="matrix", log_dir=tmp_path / top / "runs" / "xor")
+        expected[f"{top}/runs/xor/delta"] = (lr, pytest.approx(values(events(run.log_dir), "loss")[3]))
+    found = {
+        row.name: (row.hparams["lr"].number_value, {m.name.tag: m.value for m in row.metric_values}["loss"])
+        for row in hparams_table(tmp_path)
+    }
+    assert found == expected
+
+
 def test_histograms_take_any_values(tmp_path):
     cases = {"nan": [np.nan, 1, 2], "huge": [-1e300, 1e30, np.inf], "alike": [3.0, 3], "none": [np.nan]}
     with EventFile(tmp_path) as file:

@@ -65,7 +65,6 @@ class EventFile:
 
     def __init__(self, folder: Path) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        self._name = "/".join(folder.absolute().parts[-3:])
         self._records = RecordWriter((folder / f"events.out.tfevents.{time.time_ns()}.retroprop").open("xb"))
         self._write(0, file_version="brain.Event:2")
 
@@ -132,7 +131,8 @@ class EventFile:
             for name, value in settings.items()
             if name in kinds and value is not None
         }
-        start = plugin_data_pb2.SessionStartInfo(hparams=values, group_name=self._name, start_time_secs=time.time())
+        # TensorBoard merges runs of one group name. With none, it names each by its path in the log folder.
+        start = plugin_data_pb2.SessionStartInfo(hparams=values, start_time_secs=time.time())
         for tag, content in (
             (metadata.EXPERIMENT_TAG, {"experiment": schema}),
             (metadata.SESSION_START_INFO_TAG, {"session_start_info": start}),
