@@ -64,7 +64,7 @@ def masked_cells(values: Any) -> np.ndarray | None:
             return None
         mask = np.array([np.ma.getmaskarray(row) for row in values])
     elif isinstance(values, np.ma.MaskedArray):
-        mask = np.ma.getmask(values)
+        mask = np.asarray(np.ma.getmask(values))
     else:
         return None
-    return np.asarray(mask) if mask.dtype == bool and mask.any() else None
+    return mask if mask.dtype == bool and mask.any() else None
