@@ -148,3 +148,5 @@ def test_masked_targets_and_weights_are_refused(estimator):
         estimator().fit(x, masked)
     with pytest.raises(ValueError, match=r"sample_weight has a masked \(missing\) value at row 2"):
         estimator().fit(x, [1, 2, 2, 1], sample_weight=masked)
+    with pytest.raises(ValueError, match=r"y has a masked \(missing\) value at row 2"):
+        estimator(epochs=1).fit(x, [1, 2, 2, 1]).score(x, masked)

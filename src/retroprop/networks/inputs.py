@@ -35,10 +35,7 @@ def checked_device(device: torch.device | str | None) -> torch.device:
 def as_tensor(values: Any, dtype: torch.dtype, device: torch.device, name: str) -> Tensor:
     """A tensor, array, frame or list in this dtype, on this device."""
     if not isinstance(values, Tensor):
-        if (mask := masked_cells(values)) is not None:
-            place = zip(("row", "column"), np.argwhere(mask)[0], strict=False)
-            where = ", ".join(f"{axis} {index}" for axis, index in place) or "its only entry"
-            raise ValueError(f"{name} has a masked (missing) value at {where}; fill it in, or leave its row out")
+        check_unmasked(values, name)
         try:
             array = np.asarray(values)
             if array.dtype.kind in "cmM":
@@ -52,6 +49,13 @@ def as_tensor(values: Any, dtype: torch.dtype, device: torch.device, name: str) 
             array = array.copy()
         values = torch.from_numpy(array)
     return values.to(device, dtype)
+
+
+def check_unmasked(values: Any, name: str) -> None:
+    if (mask := masked_cells(values)) is not None:
+        place = zip(("row", "column"), np.argwhere(mask)[0], strict=False)
+        where = ", ".join(f"{axis} {index}" for axis, index in place) or "its only entry"
+        raise ValueError(f"{name} has a masked (missing) value at {where}; fill it in, or leave its row out")
 
 
 def masked_cells(values: Any) -> np.ndarray | None:

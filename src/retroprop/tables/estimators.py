@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, v
 from retroprop.formulas.activations import Activation
 from retroprop.formulas.updates import UpdateRule
 from retroprop.networks.ensemble import Ensemble
-from retroprop.networks.inputs import checked_device
+from retroprop.networks.inputs import check_unmasked, checked_device
 from retroprop.tables import candidates
 from retroprop.tables.answering import ensemble_outputs
 from retroprop.tables.blend import Contest
@@ -190,6 +190,12 @@ class Regressor(RegressorMixin, _Estimator):
     True
     """
 
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """R² on these rows."""
+        check_unmasked(y, "y")
+        check_unmasked(sample_weight, "sample_weight")
+        return super().score(X, y, sample_weight)
+
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """One more pass over these rows, which may be a single one."""
         return self._learn_more(X, y, sample_weight)
@@ -242,6 +248,12 @@ class Classifier(ClassifierMixin, _Estimator):
         outputs = self.outputs(X)
         probabilities = self.coding_.probabilities(outputs)
         return probabilities if len(probabilities) > 1 else probabilities[0]
+
+    def score(self, X: Any, y: Any, sample_weight: Any = None) -> float:
+        """The share of these rows that it labels correctly."""
+        check_unmasked(y, "y")
+        check_unmasked(sample_weight, "sample_weight")
+        return super().score(X, y, sample_weight)
 
     def partial_fit(self, X: Any, y: Any, classes: Any = None, sample_weight: Any = None) -> Self:
         """One more pass over these rows, which may be a single one. The first call declares the `classes`."""
