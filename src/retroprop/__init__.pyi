@@ -29,4 +29,5 @@ from .storage.saving import load as load
 from .storage.saving import save as save
 from .tables.estimators import Classifier as Classifier
 from .tables.estimators import Regressor as Regressor
+from .training.interruption import Interrupted as Interrupted
 from .training.run import Run as Run

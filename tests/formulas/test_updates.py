@@ -8,7 +8,7 @@ from torch import optim
 import retroprop as rp
 from retroprop.formulas.updates import Settings
 from retroprop.networks.architecture import Architecture
-from retroprop.training.recipe import Recipe
+from retroprop.training.config import Config
 from tests.support import QUICK_ENGINES, gap, mlp, on, plain_loop, rows
 
 RULES = [
@@ -24,7 +24,7 @@ RULES = [
 
 @pytest.mark.parametrize(("name", "reference", "options"), RULES)
 def test_on_one_sequence_of_gradients(name, reference, options):
-    rule = Recipe.of(Architecture.of([1, 1]), {"optimizer": name, **options}).rule
+    rule = Config.of(Architecture.of([1, 1]), {"optimizer": name, **options}).rule
     gradients = rows([20, 1], 500)[0]
     theirs = torch.nn.Parameter(gradients[-1].clone())
     optimizer, state = (

@@ -11,9 +11,9 @@ from retroprop.formulas.activations import ACTIVATIONS
 from retroprop.formulas.stopping import Ledger
 from retroprop.networks.architecture import Architecture
 from retroprop.training.engines.compiled_delta import KernelEngine
-from retroprop.training.job import Data, Examples
+from retroprop.training.problem import Data, Examples
 from retroprop.training.loop import Training
-from retroprop.training.recipe import Recipe
+from retroprop.training.config import Config
 from retroprop.training.setup import make_job, make_population
 from tests.support import gap, mlp, on, rows
 
@@ -23,7 +23,7 @@ def through_the_kernel(functions, values):
     rule = rp.UpdateRule(lambda w, g, settings, *_: (w, *(f(w) for f in functions)), memory=len(functions))
     shape = Architecture.of([len(values), 1], output="identity", bias=False)
     data = Data(Examples(values.new_zeros(1, len(values)), values.new_zeros(1, 1)))
-    job = make_job(shape, Recipe(optimizer=rule), data)
+    job = make_job(shape, Config(optimizer=rule), data)
     population = make_population(job, values[None], Ledger(), data)
     training = Training(KernelEngine(job, population), population)
     training.advance_to(1, threading.Event())

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import retroprop as rp
-from retroprop.training.separability import separable
+from retroprop.training.perceptron.separability import separable
 from tests.support import QUICK_ENGINES, flat, gap, on
 
 X, XOR = rp.datasets.xor()

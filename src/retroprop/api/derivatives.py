@@ -9,9 +9,9 @@ from retroprop.backprop import ways
 from retroprop.backprop.rows import JACOBIANS, ROW_GRADIENTS
 from retroprop.formulas.losses import SQUARED, Loss
 from retroprop.networks.inspection import Network, inspect
-from retroprop.training.data import checked_examples, checked_inputs, checked_row_weights, scaled_row_weights
-from retroprop.training.job import Examples
-from retroprop.training.recipe import check_method, find_loss
+from retroprop.training.config import check_method, find_loss
+from retroprop.training.data import checked_examples, checked_inputs, checked_row_weights
+from retroprop.training.problem import Examples, scaled_row_weights
 
 
 def checked_problem(

@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +14,15 @@ from torch import nn
 from retroprop.networks.inspection import Network, inspect
 from retroprop.reports.progress import ProgressBars, wants_progress
 from retroprop.training.agreement import Audit, Gaps
+from retroprop.training.config import Config, check_count, engines_by_method
 from retroprop.training.data import checked_data, checked_row_weights
-from retroprop.training.job import Data
+from retroprop.training.interruption import Interrupted
 from retroprop.training.observers import Callback, Observer, drive, thinned
-from retroprop.training.recipe import Recipe, check_count, engines_by_method
+from retroprop.training.problem import Data
 from retroprop.training.run import Run
-from retroprop.training.solo import Solo
+from retroprop.training.trainer import Trainer
 
-_GAP_LOOKS = 50
+_GAP_POINTS = 50
 
 
 @torch.inference_mode(False)
@@ -52,6 +54,7 @@ def train(
     `callback(run)` is called every `every` epochs, and stops the run by returning True. `audit=N` checks the
     engine against autograd every N epochs. `resume` goes on from an earlier run, with its recipe, for
     `epochs` more. `log_dir` gets a new TensorBoard folder. `progress` defaults to a bar on a terminal.
+    Ctrl-C raises `rp.Interrupted`, whose `run` holds the work so far.
 
     >>> import retroprop as rp
     >>> run = rp.train(rp.MLP([2, 4, 1], seed=0), *rp.datasets.xor(), lr=2.0, epochs=5000, target_loss=1e-3)
@@ -61,19 +64,21 @@ def train(
     if resume is not None and not isinstance(resume, Run):
         raise ValueError(f"resume= takes a run from rp.train or rp.load, not {type(resume).__name__}")
     network = inspect(net)
-    checked = Recipe.of(network.architecture, recipe, resume.recipe if resume else None)
-    solo = Solo(network, checked, _data(network, checked, x, y, row_weights, validation), resume)
-    drive([solo], _observers([solo], callback, every, audit, log_dir, progress))
-    return solo.run
+    network.require_trainable()
+    config = Config.of(network.architecture, recipe, *((resume.recipe, resume.epochs) if resume else ()))
+    trainer = Trainer(network, config, partial(_data, config, x, y, row_weights, validation), resume)
+    if drive([trainer], _observers([trainer], callback, every, audit, log_dir, progress)):
+        raise Interrupted(trainer.run)
+    return trainer.run
 
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
     """Two runs from one start. The trained copies are `delta.net` and `autograd.net`.
 
-    `gradient_gaps` holds, by epoch, the largest gap between the two ways' gradients at the delta way's
-    weights, as a share of its tensor's largest entry. `weight_gaps` holds the largest gap between the
-    two nets' weights.
+    `gradient_gaps` holds, by epoch, the largest gap between the ways at the delta way's weights: between their
+    gradients, and between a few real updates of each engine and of eager autograd. A gap is a share of its
+    tensor's largest entry. `weight_gaps` holds the largest gap between the two nets' weights.
     """
 
     delta: Run
@@ -83,11 +88,11 @@ class Comparison:
 
     @property
     def gradient_gap(self) -> float:
-        return float(np.max(list(self.gradient_gaps.values())))
+        return float(np.max(list(self.gradient_gaps.values()) or [0.0]))
 
     @property
     def weight_gap(self) -> float:
-        return float(np.max(list(self.weight_gaps.values())))
+        return float(np.max(list(self.weight_gaps.values()) or [0.0]))
 
     def __repr__(self) -> str:
         return (
@@ -124,30 +129,33 @@ def compare(
         raise ValueError(f"resume= takes what rp.compare returned, not {type(resume).__name__}")
     original = inspect(net)
     original.require_plain("the delta way")
-    solos: list[Solo] = []
+    original.require_trainable()
+    trainers: list[Trainer] = []
     for method, its_engine in engines_by_method(engine).items():
         earlier = getattr(resume, method) if resume else None
         network = inspect(copy.deepcopy(earlier.net if earlier else net))
-        if solos:  # a seed drawn afresh must still be one seed for both
-            recipe["shuffle_seed"] = solos[0].recipe.shuffle_seed
+        if trainers:  # a seed drawn afresh must still be one seed for both
+            recipe["shuffle_seed"] = trainers[0].config.shuffle_seed
         options = recipe | {"method": method, "engine": its_engine}
-        checked = Recipe.of(network.architecture, options, earlier.recipe if earlier else None)
-        data = solos[0].data if solos else _data(network, checked, x, y, row_weights, validation)
-        solos.append(Solo(network, checked, data, earlier))
+        config = Config.of(network.architecture, options, *((earlier.recipe, earlier.epochs) if earlier else ()))
+        trainers.append(Trainer(network, config, partial(_data, config, x, y, row_weights, validation), earlier))
     check_count("every", every, optional=True)
-    gaps = Gaps(solos[0], solos[1], thinned(solos[0].recipe.epochs, _GAP_LOOKS, every))
-    drive(solos, _observers(solos, callback, every, audit, log_dir, progress, gaps))
-    return Comparison(solos[0].run, solos[1].run, gaps.gradients, gaps.weights)
+    gaps = Gaps(trainers[0], trainers[1], thinned(trainers[0].config.epochs, _GAP_POINTS, every))
+    interrupted = drive(trainers, _observers(trainers, callback, every, audit, log_dir, progress, gaps))
+    comparison = Comparison(trainers[0].run, trainers[1].run, gaps.gradients, gaps.weights)
+    if interrupted:
+        raise Interrupted(comparison)
+    return comparison
 
 
-def _data(network: Network, recipe: Recipe, x: Any, y: Any, row_weights: Any, validation: Any) -> Data:
+def _data(config: Config, x: Any, y: Any, row_weights: Any, validation: Any, network: Network) -> Data:
     like = next(iter(network.parameters.values()))
-    data = checked_data(network.architecture, recipe.loss, x, y, validation, like)
+    data = checked_data(network.architecture, config.loss, x, y, validation, like)
     return data._replace(row_weights=checked_row_weights(row_weights, len(data.training.x)))
 
 
 def _observers(
-    solos: list[Solo],
+    trainers: list[Trainer],
     callback: Callable[[Run], Any] | None,
     every: int | None,
     audit: int | None,
@@ -159,15 +167,15 @@ def _observers(
     check_count("audit", audit, optional=True)
     observers: list[Observer] = [gaps] if gaps else []
     if audit:
-        observers += [Audit(solo, audit) for solo in solos]
+        observers += [Audit(trainer, audit) for trainer in trainers]
     if callback is not None:
-        observers += [Callback(solo, callback, every) for solo in solos]
+        observers.append(Callback(trainers, callback, every))
     if wants_progress(progress):
-        observers.append(ProgressBars(solos))
+        observers.append(ProgressBars(trainers))
     if log_dir is not None:
         from retroprop.reports.board import Board
         from retroprop.reports.events import claim_folders
 
-        folders = claim_folders(log_dir, [solo.recipe.method for solo in solos])
-        observers += [Board(solo, folder, every, gaps) for solo, folder in zip(solos, folders, strict=True)]
+        folders = claim_folders(log_dir, [trainer.config.method for trainer in trainers])
+        observers += [Board(trainer, folder, every, gaps) for trainer, folder in zip(trainers, folders, strict=True)]
     return observers

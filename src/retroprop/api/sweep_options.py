@@ -1,9 +1,12 @@
 """Checks a sweep's arguments and lays out its grid, before anything is trained."""
 
 import math
+import warnings
+from collections import Counter
+from collections.abc import Hashable
 from itertools import product
 from numbers import Integral
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import psutil
@@ -12,39 +15,56 @@ from torch import Tensor, nn
 
 from retroprop.networks.architecture import Architecture, sizes_text
 from retroprop.networks.initialisation import check_init, checked_seed
-from retroprop.networks.inputs import as_tensor
+from retroprop.networks.inputs import as_tensor, check_unmasked
 from retroprop.networks.inspection import inspect
+from retroprop.training.config import Config, engines_by_method, find_optimizer
 from retroprop.training.data import checked_data, checked_row_weights
-from retroprop.training.job import Data, Job
-from retroprop.training.recipe import Recipe, engines_by_method, find_optimizer
-from retroprop.training.setup import make_job
+from retroprop.training.problem import Data, Problem, Search
 from retroprop.training.sweeps.grid import Grid, Replicates, Setting, bytes_needed
 
 MOST_SETTINGS = 250_000
 _RECIPE_AXES = ("method", "optimizer", "lr", "momentum", "weight_decay")
 _CPU = torch.device("cpu")
+_EACH_ITS_OWN = object()
 
 
-def architectures(nets: Any, activation: Any, output: Any, bias: Any) -> list[Architecture]:
-    """Every combination of the layer sizes and the activations. A module stands for its own shape."""
-    listed = [nets] if isinstance(nets, nn.Module) else _values(nets, "the layer sizes")
-    if all(isinstance(size, Integral) for size in listed):
-        listed = [listed]
+class Shape(NamedTuple):
+    architecture: Architecture
+    frozen: Tensor | None = None  # the values of a module's frozen parameters, and NaN for the others
+
+
+def net_shapes(nets: Any, activation: Any, output: Any, bias: Any) -> list[Shape]:
+    """Every combination of the layer sizes and the activations. A module gives its shape and its frozen weights."""
+    listed = [nets] if isinstance(nets, nn.Module) else nets
+    if not isinstance(listed, list | tuple | range | np.ndarray | Tensor) or all(
+        np.ndim(size) == 0 and not isinstance(size, nn.Module) for size in listed
+    ):
+        listed = [listed.tolist() if isinstance(listed, np.ndarray | Tensor) else listed]
     found = []
-    for net in listed:
+    for net in _values(listed, "the layer sizes"):
         if not isinstance(net, nn.Module):
-            found += [Architecture.of(net, f, output, bias) for f in _values(activation or "sigmoid", "activation")]
+            found += [
+                Shape(Architecture.of(net, f, output, bias)) for f in _values(activation or "sigmoid", "activation")
+            ]
             continue
         if activation or output:
             raise ValueError("a module brings its own activations; give layer sizes to sweep over activations")
-        (network := inspect(net)).require_plain("a sweep")
+        (network := inspect(net)).require_plain(
+            "a sweep", remedy="; rp.train with method='autograd' trains one such net"
+        )
         network.require_trainable()
-        found.append(network.architecture)
+        trains = torch.from_numpy(np.repeat(network.trainable, [math.prod(shape) for shape in network.shapes]))
+        frozen = None if trains.all() else network.read().cpu().double().masked_fill(trains, math.nan)
+        found.append(Shape(network.architecture, frozen))
+    _check_distinct(
+        [(a, None if frozen is None else frozen.numpy().tobytes()) for a, frozen in found],
+        "the list of nets and activations",
+    )
     return found
 
 
 def make_grid(
-    shapes: list[Architecture],
+    shapes: list[Shape],
     rows: tuple[Any, Any, Any],
     like: Tensor,
     own: dict[str, Any],
@@ -53,8 +73,14 @@ def make_grid(
     options: dict[str, Any],
 ) -> Grid:
     """`rows` is (x, y, validation), and `own` holds the seeds, starts, row weights and validation masks."""
-    init = init or ("book" if shapes[0].step else "scaled")
-    options = options | {"shuffle_seed": checked_seed(options.get("shuffle_seed", 0), "shuffle_seed")}
+    if own["starts"] is not None and (init or _values(init_scale, "init_scale") != [1]):
+        if len(_values(init_scale, "init_scale")) > 1:
+            raise ValueError("starts= are used as given, so init_scale cannot be an axis; scale the starts yourself")
+        warnings.warn("starts= are used as given, so init and init_scale do not apply", RuntimeWarning, stacklevel=4)
+        init_scale = 1.0
+    init, options = init or ("book" if shapes[0].architecture.step else "scaled"), dict(options)
+    if np.ndim(shuffle_seeds := options.pop("shuffle_seed", _EACH_ITS_OWN)) == 0 and shuffle_seeds is not _EACH_ITS_OWN:
+        shuffle_seeds = [options.setdefault("shuffle_seed", checked_seed(shuffle_seeds, "shuffle_seed"))]
     axes = {name: _values(options.pop(name), name) for name in _RECIPE_AXES if name in options}
     scales = _values(init_scale, "init_scale")
     for scale in scales:
@@ -64,20 +90,28 @@ def make_grid(
         raise ValueError(f"these axes make {count:,} settings, and the limit is {MOST_SETTINGS:,}; seeds have none")
     settings: list[Setting] = []
     replicates = None
-    for architecture in shapes:
-        recipes = _recipes(architecture, axes, options)
-        data = checked_data(architecture, recipes[0].loss, *rows, like)
+    activations = _told_apart([(sizes_text(a.sizes), _activation_names(a)) for a, _ in shapes])
+    for (architecture, frozen), activation in zip(shapes, activations, strict=True):
+        configs = _configs(architecture, axes, options)
+        data = checked_data(architecture, configs[0].loss, *rows, like)
         rows = (*data.training, data.validation)  # so that all the shapes share one copy
-        replicates = replicates or _replicates(shapes, data, **own)
+        replicates = replicates or _replicates([shape.architecture for shape in shapes], data, shuffle_seeds, **own)
         data = data._replace(row_weights=replicates.row_weights, held_out=replicates.held_out)
-        jobs: dict[tuple, Job] = {}
-        for recipe, scale in product(recipes, scales):
-            if (kind := (recipe.method, recipe.rule, recipe.batch_size)) not in jobs:
-                jobs[kind] = make_job(architecture, recipe, data, population=True)
-            settings.append(Setting(jobs[kind], recipe, _labels(architecture, recipe, scale)))
+        optimizers = list(dict.fromkeys(config.optimizer for config in configs))
+        names = dict(zip(optimizers, _told_apart([("", optimizer.name) for optimizer in optimizers]), strict=True))
+        problems: dict[tuple, Problem] = {}
+        for config, scale in product(configs, scales):
+            if (kind := (config.method, config.rule, config.batch_size)) not in problems:
+                many = not isinstance(config.rule, Search)
+                own_orders = many and (shuffle_seeds is _EACH_ITS_OWN or len(shuffle_seeds) > 1)
+                problems[kind] = Problem.of(architecture, config, data, population=many, own_orders=own_orders)
+            labels = {"layers": sizes_text(architecture.sizes), "activation": activation, "method": config.method}
+            labels |= {"optimizer": names[config.optimizer]}
+            numbers = {name: float(getattr(config, name)) for name in ("lr", "momentum", "weight_decay")}
+            settings.append(Setting(problems[kind], config, labels | numbers | {"init_scale": float(scale)}, frozen))
     assert replicates
     _check_memory(settings, replicates.size)
-    return Grid(settings, replicates._replace(seeds=_seed_array(replicates.seeds)), init, data)
+    return Grid(settings, _with_seed_arrays(replicates), init, data)
 
 
 def _values(axis: Any, name: str) -> list:
@@ -86,12 +120,35 @@ def _values(axis: Any, name: str) -> list:
     values = list(axis) if isinstance(axis, list | tuple | range) else [axis]
     if not values:
         raise ValueError(f"{name} is an empty list, which leaves nothing to sweep")
+    if name in (*_RECIPE_AXES, "init_scale"):
+        _check_distinct(
+            [find_optimizer(value) for value in values] if name == "optimizer" else list(map(_key, values)), name
+        )
     return values
 
 
-def _recipes(architecture: Architecture, axes: dict[str, list], options: dict[str, Any]) -> list[Recipe]:
+def _key(value: Any) -> Any:
+    return value if isinstance(value, Hashable) else repr(value)
+
+
+def _check_distinct(values: list, name: str) -> None:
+    if len(set(values)) < len(values):
+        place = next(k for k, value in enumerate(values) if value in values[:k])
+        raise ValueError(f"entry {place} of {name} repeats an earlier one, and the same nets must not count twice")
+
+
+def _told_apart(labels: list[tuple[str, str]]) -> list[str]:
+    """The names of (group, name) pairs. Different things of one name in one group are numbered."""
+    totals, seen, names = Counter(labels), Counter[tuple[str, str]](), []
+    for label in labels:
+        seen[label] += 1
+        names.append(label[1] if totals[label] == 1 else f"{label[1]} #{seen[label]}")
+    return names
+
+
+def _configs(architecture: Architecture, axes: dict[str, list], options: dict[str, Any]) -> list[Config]:
     optimizers = [find_optimizer(choice) for choice in axes.get("optimizer", ["sgd"])]
-    recipes = []
+    configs = []
     for values in product(*axes.values()):
         chosen = options | dict(zip(axes, values, strict=True))
         optimizer = find_optimizer(chosen.get("optimizer", "sgd"))
@@ -100,31 +157,30 @@ def _recipes(architecture: Architecture, axes: dict[str, list], options: dict[st
                 chosen.pop(name, None)
         if len(axes.get("method", ())) > 1:
             chosen["engine"] = engines_by_method(options.get("engine")).get(chosen["method"])
-        recipes.append(Recipe.of(architecture, chosen))
-    return list(dict.fromkeys(recipes))
+        configs.append(Config.of(architecture, chosen))
+    return list(dict.fromkeys(configs))
 
 
-def _labels(architecture: Architecture, recipe: Recipe, scale: float) -> dict[str, Any]:
-    hidden = architecture.layers[:-1] or architecture.layers
-    names = [layer.activation.name for layer in hidden]
-    return {
-        "layers": sizes_text(architecture.sizes),
-        "activation": names[0] if len(set(names)) == 1 else ", ".join(names),
-        "method": recipe.method,
-        "optimizer": recipe.optimizer.name,
-        **{name: float(getattr(recipe, name)) for name in ("lr", "momentum", "weight_decay")},
-        "init_scale": float(scale),
-    }
+def _activation_names(architecture: Architecture) -> str:
+    names = [layer.activation.name for layer in architecture.layers[:-1] or architecture.layers]
+    return names[0] if len(set(names)) == 1 else ", ".join(names)
 
 
 def _replicates(
-    shapes: list[Architecture], data: Data, seeds: Any, starts: Any, row_weights: Any, validation_masks: Any
+    shapes: list[Architecture],
+    data: Data,
+    shuffle_seeds: Any,
+    seeds: Any,
+    starts: Any,
+    row_weights: Any,
+    validation_masks: Any,
 ) -> Replicates:
     rows = len(data.training.x)
     row_weights = checked_row_weights(row_weights, rows, per_member=True)
     parts = {"starts": _starts(starts, shapes), "row_weights": row_weights}
     parts["validation_masks"] = _masks(validation_masks, data)
     lengths = {name: len(part) for name, part in parts.items() if part is not None}
+    lengths |= {} if shuffle_seeds is _EACH_ITS_OWN else {"shuffle_seed": len(shuffle_seeds)}
     if seeds is None:
         seeds = range(max(lengths.values(), default=1))
     elif isinstance(seeds, Integral):
@@ -140,7 +196,7 @@ def _replicates(
         weights = torch.ones(1, rows) if row_weights is None else row_weights
         if not ((weights * held_out).any(1) & (weights * ~held_out).any(1)).all():
             raise ValueError("each validation mask must leave some weight on both sides, to train and to validate")
-    return Replicates(count, seeds, *parts.values())
+    return Replicates(count, seeds, shuffle_seeds, *parts.values())
 
 
 def _starts(starts: Any, shapes: list[Architecture]) -> Tensor | None:
@@ -176,10 +232,26 @@ def _masks(masks: Any, data: Data) -> Tensor | None:
     return masks == 1
 
 
-def _seed_array(seeds: Any) -> np.ndarray:
+def _with_seed_arrays(replicates: Replicates) -> Replicates:
+    """By default a replicate's order of rows follows from its seed, and from its number too if seeds repeat."""
+    seeds = _seed_array(replicates.seeds, "seeds")
+    is_range = isinstance(replicates.seeds, range)
+    repeats = len(seeds) < replicates.size or not (is_range or len(np.unique(seeds)) == len(seeds))
+    if replicates.shuffle_seeds is not _EACH_ITS_OWN:
+        shuffle_seeds = _seed_array(replicates.shuffle_seeds, "shuffle_seed")
+        repeats = repeats and np.unique(np.broadcast_arrays(seeds, shuffle_seeds), axis=1).shape[1] < replicates.size
+    else:
+        shuffle_seeds = seeds ^ np.arange(replicates.size) << 32 if repeats else seeds
+    if repeats and all(part is None or len(part) == 1 for part in replicates[3:]):
+        raise ValueError("seeds repeats a seed, and the same net must not count twice; shuffle_seed takes a list too")
+    return replicates._replace(seeds=seeds, shuffle_seeds=shuffle_seeds)
+
+
+def _seed_array(seeds: Any, name: str) -> np.ndarray:
+    check_unmasked(seeds, name)
     array = np.arange(seeds.start, seeds.stop, seeds.step) if isinstance(seeds, range) else np.asarray(seeds)
     if array.ndim != 1 or array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= 2**63:
-        raise ValueError("seeds must be whole numbers from 0 to 2**63 - 1")
+        raise ValueError(f"{name} must be whole numbers from 0 to 2**63 - 1")
     return array.astype(np.int64, copy=False)
 
 

@@ -16,8 +16,7 @@ from retroprop.networks.ensemble import Ensemble
 from retroprop.networks.mlp import Layered
 from retroprop.reports.spreadsheet import csv_bytes
 from retroprop.training.sweeps.blocks import STATUSES
-from retroprop.training.sweeps.curves import quantile_curves
-from retroprop.training.sweeps.running import Harvest
+from retroprop.training.sweeps.results import Results
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -26,8 +25,8 @@ if TYPE_CHECKING:
 class SweepResult:
     """`table` has one row a member. Its index is the number that `net` takes, also once it is sorted."""
 
-    def __init__(self, harvest: Harvest) -> None:
-        self._harvest, self._grid = harvest, harvest.grid
+    def __init__(self, results: Results) -> None:
+        self._results, self._grid = results, results.grid
         self.log_dir: Path | None = None
 
     @cached_property
@@ -41,9 +40,10 @@ class SweepResult:
             )
             columns[name] = in_order.repeat(replicates.size)
         columns["seed"] = np.resize(replicates.seeds, len(grid))
-        if any(part is not None and len(part) > 1 for part in replicates[2:]):
+        columns["shuffle_seed"] = np.resize(replicates.shuffle_seeds, len(grid))
+        if any(part is not None and len(part) > 1 for part in replicates[3:]):
             columns["replicate"] = np.resize(np.arange(replicates.size), len(grid))
-        measured = self._harvest.columns
+        measured = self._results.columns
         columns |= {name: measured[name] for name in _MEASURED if name in measured}
         columns["status"] = pd.Categorical.from_codes(measured["status"], STATUSES)
         return pd.DataFrame(columns, copy=False)
@@ -56,23 +56,23 @@ class SweepResult:
 
     @property
     def engine(self) -> str:
-        return ", ".join(sorted(self._harvest.engines))
+        return ", ".join(sorted(self._results.engines))
 
     @property
     def notes(self) -> list[str]:
-        return sorted(self._harvest.notes)
+        return sorted(self._results.notes)
 
     def net(self, member: int) -> Layered:
         """That row of the table as an ordinary module, with the weights that its run left."""
         if not -len(self) <= member < len(self):
             raise IndexError(f"this sweep has members 0 to {len(self) - 1}, not {member}")
         number, replicate = divmod(int(member) % len(self), self._grid.replicates.size)
-        job, seeds = self._grid.settings[number].job, self._grid.replicates.seeds
-        weights = torch.from_numpy(self._harvest.weights[number][replicate]).to(job.device)
-        return build(job.architecture, weights, int(seeds[replicate % len(seeds)]))
+        problem, seeds = self._grid.settings[number].problem, self._grid.replicates.seeds
+        weights = torch.from_numpy(self._results.weights[number][replicate]).to(problem.device)
+        return build(problem.architecture, weights, int(seeds[replicate % len(seeds)]))
 
     def best(self, count: int = 5) -> pd.DataFrame:
-        """The rows of least validation loss, or of least loss, among the members that did not diverge."""
+        """The rows of least validation loss, or of least loss, among the members that ended and did not diverge."""
         table = self.table
         losses = table["validation_loss" if "validation_loss" in table else "loss"]
         return table.loc[losses[table["status"] != "diverged"].dropna().nsmallest(count).index]
@@ -87,39 +87,41 @@ class SweepResult:
         """For each setting, the share of members that succeeded, with its Wilson interval from `low` to `high`.
 
         `succeeded` has one truth value a member, such as `result.table.loss < 0.01`. By default a member
-        succeeds if it reaches the `target_loss` or, without one, if it gets every training row right.
+        succeeds if it reaches the `target_loss` or, without one, if it gets every training row right. After Ctrl-C,
+        only the blocks of members that ended count.
         """
         table = self.table
-        if succeeded is None and self._grid.settings[0].recipe.target_loss is not None:
+        if succeeded is None and self._grid.settings[0].config.target_loss is not None:
             succeeded = table["status"] == "converged"
-        elif succeeded is None and "accuracy" in table:
-            succeeded = table["accuracy"] == 1
+        elif succeeded is None and ("accuracy" in table or not self._results.ended.any()):
+            succeeded = table.get("accuracy") == 1
         elif succeeded is None:
             raise ValueError("say what success is, such as result.success(result.table.r2 > 0.99), or set target_loss")
         keys = [by] if isinstance(by, str) else list(self.axes if by is None else by)
-        groups = pd.Series(succeeded, table.index, bool).groupby(
-            [table[key] for key in keys] or np.zeros(len(table)), observed=True
-        )
-        rates = groups.agg(members="size", successes="sum", rate="mean")
+        outcomes = pd.Series(succeeded, table.index, bool).astype(float).where(self._results.ended)
+        groups = outcomes.groupby([table[key] for key in keys] or np.zeros(len(table)), observed=True)
+        rates = groups.agg(members="count", successes="sum", rate="mean").astype({"successes": int})
         z, n, p = NormalDist().inv_cdf((1 + confidence) / 2), rates["members"], rates["rate"]
         centre, reach = p + z * z / (2 * n), z * np.sqrt(p * (1 - p) / n + (z / (2 * n)) ** 2)
         rates["low"], rates["high"] = (((centre + sign * reach) / (1 + z * z / n)).clip(0, 1) for sign in (-1, 1))
         return rates.reset_index(drop=not keys)
 
     def curves(self, quantiles: Sequence[float] = (0.1, 0.5, 0.9)) -> pd.DataFrame:
-        """Quantiles of the loss, one row for each setting and recorded epoch. A stopped member keeps its last loss."""
+        """Quantiles of the running loss, for each setting and recorded epoch. A stopped member keeps its last one."""
         frames = [
             pd.DataFrame(
                 {name: self._grid.settings[number].labels[name] for name in self.axes}
                 | {"epoch": self._grid.curve_epochs}
                 | dict(zip(quantiles, values, strict=True))
             )
-            for number, values in quantile_curves(self._harvest, quantiles).items()
+            for number, values in self._results.quantile_curves(quantiles).items()
         ]
+        if not frames:
+            raise ValueError("no block of members ended, so there are no curves")
         return pd.concat(frames, ignore_index=True)
 
     def plot_curves(self) -> "Figure":
-        """Each setting's median loss, in a band from the 10th to the 90th percentile."""
+        """Each setting's median running loss, in a band from the 10th to the 90th percentile."""
         from retroprop.reports.figures.sweeps import quantile_bands
 
         return quantile_bands(self.curves(), self.axes)
@@ -134,10 +136,13 @@ class SweepResult:
             return heat_map(
                 self.success(by=[down, across]).pivot(index=down, columns=across, values="rate"), "success rate"
             )
-        cells = self.table.groupby([down, across], observed=True)[value].median().unstack()
+        cells = self.table[self._results.ended].groupby([down, across], observed=True)[value].median().unstack()
         return heat_map(cells, f"median {value}")
 
     def to_csv(self, path: str | Path) -> None:
+        """After Ctrl-C the table is partial, and never replaces a file."""
+        if not self._results.ended.all() and Path(path).expanduser().exists():
+            raise FileExistsError(f"this sweep was interrupted, and its partial table must not replace {str(path)!r}")
         write_atomically(path, csv_bytes(self.table))
 
     def __len__(self) -> int:

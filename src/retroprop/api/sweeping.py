@@ -7,11 +7,12 @@ from typing import Any
 import torch
 from torch import nn
 
-from retroprop.api.sweep_options import architectures, make_grid
+from retroprop.api.sweep_options import make_grid, net_shapes
 from retroprop.api.sweep_result import SweepResult
 from retroprop.networks.inputs import checked_device, checked_dtype
 from retroprop.reports.progress import Bars, wants_progress
-from retroprop.training.sweeps.folder import BlockFolder
+from retroprop.training.interruption import Interrupted
+from retroprop.training.sweeps.folder import BlockFolder, began_in_version_1
 from retroprop.training.sweeps.grid import Grid
 from retroprop.training.sweeps.running import run_grid
 
@@ -46,22 +47,26 @@ def sweep(
     Lists form a full grid of settings: `sizes` (a list of lists), `activation`, `init_scale`, `method`,
     `optimizer`, `lr`, `momentum` and `weight_decay`. In place of sizes, a module such as `rp.Perceptron(2)`
     gives the shape. Each setting runs once for each replicate, which takes its own entry of `seeds`, and of
-    any `starts` [replicates, weights], `row_weights` and `validation_masks` [replicates, rows].
+    any `starts` [replicates, weights], `row_weights` and `validation_masks` [replicates, rows]. Each has its own
+    order of rows, from the `shuffle_seed` in its row of the table, unless one `shuffle_seed` is given for all.
 
     Blocks of members go through joblib: to `n_jobs` threads (all cores by default), to the backend that is
     selected, or to the Dask `scheduler` at that address. With a `folder`, a killed sweep resumes.
+    Ctrl-C raises `rp.Interrupted`, whose `result` holds the members so far.
 
     >>> import retroprop as rp
     >>> result = rp.sweep([2, 2, 1], *rp.datasets.xor(), seeds=range(100), lr=[0.1, 0.4], epochs=2000)
     >>> len(result.table), result.net(0).seed
     (200, 0)
     """
-    shapes = architectures(sizes, activation, output, bias)
+    shapes = net_shapes(sizes, activation, output, bias)
     if isinstance(sizes, nn.Module):
         parameter = next(sizes.parameters())
         dtype, device = dtype or parameter.dtype, device or parameter.device
     like = torch.empty(0, dtype=checked_dtype(dtype), device=checked_device(device))
     own = {"seeds": seeds, "starts": starts, "row_weights": row_weights, "validation_masks": validation_masks}
+    if folder is not None and began_in_version_1(folder):
+        recipe.setdefault("shuffle_seed", 0)
     grid = make_grid(shapes, (x, y, validation), like, own, init, init_scale, recipe)
     return run_sweep(grid, n_jobs, log_dir, progress, scheduler, folder)
 
@@ -80,18 +85,20 @@ def run_sweep(
 
         [log_dir] = claim_folders(log_dir, ["sweep"])
     with Bars({"training": len(grid)}, wants_progress(progress)) as bars:
-        harvest = run_grid(
+        results = run_grid(
             grid, n_jobs, scheduler, blocks, lambda done: bars.update("training", done, f"{done:,} nets")
         )
-    result = SweepResult(harvest)
-    if log_dir is not None:
+    result = SweepResult(results)
+    if log_dir is not None and results.curves:
         from retroprop.reports.sweep_board import log_sweep
 
         result.log_dir = Path(log_dir)
         try:
-            log_sweep(result.log_dir, harvest, result.table, result.best().index)
+            log_sweep(result.log_dir, results, result.table, result.best().index)
         except OSError as error:  # the results matter more than their log
-            harvest.notes.add(f"logging to {log_dir} stopped ({error})")
+            results.notes.add(f"logging to {log_dir} stopped ({error})")
     for note in result.notes:
         warnings.warn(note, RuntimeWarning, stacklevel=4)
+    if results.interrupted:
+        raise Interrupted(result)
     return result

@@ -1,36 +1,20 @@
 """The same gradients by torch's autograd. It sees each formula's value, and never its slope."""
 
-import math
 from collections.abc import Sequence
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
-from retroprop.backprop.aligned import members_product
-from retroprop.formulas.losses import SQUARED, Loss
+from retroprop.backprop.delta import forward as every_layer
+from retroprop.formulas.losses import Loss
 from retroprop.networks.architecture import Dense
 from retroprop.networks.inspection import Network
 
-_NO_REDUCTION = 0
-
 
 def forward(layers: list[Dense], x: Tensor) -> tuple[Tensor, Tensor]:
-    """The last layer's sums and outputs, for one net or a population."""
-    s = a = x
-    for weight, bias, activation in layers:
-        if weight.ndim == 2:
-            s = functional.linear(a, weight, bias)
-        else:
-            s = _members_product(a, weight) + (0 if bias is None else bias.unsqueeze(1))
-        a = activation.value(s)
-    return s, a
-
-
-def _members_product(a: Tensor, weight: Tensor) -> Tensor:
-    if a.shape[-2] == 1:  # bmm's backward is slow on a single row
-        return (weight * a).sum(-1).unsqueeze(1)
-    return members_product(a, weight.mT)
+    """The last layer's sums and outputs."""
+    sums, outputs = every_layer(layers, x)
+    return sums[-1], outputs[-1]
 
 
 def module_forward(network: Network, loss: Loss, x: Tensor) -> tuple[Tensor, Tensor]:
@@ -49,18 +33,6 @@ def module_forward(network: Network, loss: Loss, x: Tensor) -> tuple[Tensor, Ten
     return sums[-1], a
 
 
-def backpropagate(
-    parameters: Sequence[Tensor], loss: Loss, s: Tensor, a: Tensor, y: Tensor, share: Tensor, some_unused: bool
-) -> tuple[Tensor, Sequence[Tensor]]:
-    """The loss terms, and the gradients of their sum, in which each row counts by its `share`."""
-    if loss is SQUARED and a.is_contiguous():  # torch's own ½(a − y)² is one node of the graph, not three
-        y = y if a.shape == y.shape else y.expand_as(a)
-        terms = torch.ops.aten.huber_loss.default(a, y, _NO_REDUCTION, math.inf)
-    else:
-        terms = loss.terms(s, a, y)
-    if not terms.is_contiguous():  # the whole backward pass takes its order in memory from this tensor
-        share = torch.empty_like(terms).copy_(share)
-    elif share.shape != terms.shape:
-        share = share.expand_as(terms)
-    gradients = torch.autograd.grad(terms, parameters, share, materialize_grads=some_unused)
-    return (loss.reported_terms(s, a, y) if loss.reported else terms).detach(), gradients
+def gradients(total: Tensor, parameters: Sequence[Tensor]) -> Sequence[Tensor]:
+    """A parameter that the total does not depend on gets zeros."""
+    return torch.autograd.grad(total, parameters, materialize_grads=True)

@@ -1,6 +1,8 @@
 """The delta rule in matrix form. It never calls autograd.
 
-Tensors hold one row an example: [rows, neurons], or [members, rows, neurons] for a population.
+This is the code that trains: the compiler turns these very lines into the delta way's kernel.
+
+Tensors hold one row an example: [rows, neurons].
 Lists have one entry a layer of weights, so `outputs[k]` feeds `layers[k]`, and `outputs[0]` is the input.
 """
 
@@ -43,7 +45,7 @@ def slopes(layers: list[Dense], outputs: list[Tensor], deltas: list[Tensor]) -> 
 
 
 def backpropagate(
-    layers: list[Dense], loss: Loss, x: Tensor, y: Tensor, share: Tensor
+    layers: list[Dense], loss: Loss, x: Tensor, y: Tensor, share: Tensor | float
 ) -> tuple[list[Tensor], Tensor, Tensor]:
     """The gradients of the loss, in which each row counts by its `share`; then the last sums and outputs."""
     sums, outputs = forward(layers, x)

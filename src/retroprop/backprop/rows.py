@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from retroprop.backprop import autograd, delta
+from retroprop.backprop import delta
 from retroprop.formulas.losses import Loss
 from retroprop.networks.architecture import Dense
 
@@ -55,8 +55,8 @@ def _one_net_a_row(layers: list[Dense], x: Tensor) -> tuple[list[Tensor], Tensor
         return copies[-1]
 
     own = [Dense(copied(w), None if u is None else copied(u), f) for w, u, f in layers]
-    s, a = autograd.forward(own, x.unsqueeze(1))
-    return copies, s.squeeze(1), a.squeeze(1)
+    sums, outputs = delta.forward(own, x.unsqueeze(1))
+    return copies, sums[-1].squeeze(1), outputs[-1].squeeze(1)
 
 
 ROW_GRADIENTS = {"delta": delta_row_gradients, "autograd": autograd_row_gradients}

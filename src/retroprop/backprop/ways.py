@@ -34,15 +34,13 @@ def gradient(
             return network.named(delta.backpropagate(network.layers(), loss, x, y, share)[0])
         if not names:
             return {}
-        if network.obstacle:
+        if network.special:
             leaves: list = list(network.parameters.values())
             s, a = autograd.module_forward(network, loss, x)
         else:
             leaves = [parameter.detach().clone().requires_grad_() for parameter in network.parameters.values()]
             s, a = autograd.forward(network.architecture.with_parameters(leaves), x)
-        gradients = autograd.backpropagate(
-            list(compress(leaves, network.trainable)), loss, s, a, y, share, some_unused=True
-        )[1]
+        gradients = autograd.gradients((loss.terms(s, a, y) * share).sum(), list(compress(leaves, network.trainable)))
     return dict(zip(names, gradients, strict=True))
 
 

@@ -13,17 +13,16 @@ import torch
 from torch import nn
 
 from retroprop.api.single import compare, train
-from retroprop.backprop import delta
 from retroprop.book.datasets import Rows
 from retroprop.book.results import Check, Mark, Result, Trial
-from retroprop.formulas.losses import SQUARED
 from retroprop.networks.architecture import sizes_text
 from retroprop.networks.inspection import inspect
 from retroprop.networks.mlp import MLP
 from retroprop.reports import figures
 from retroprop.reports.terminal import Sheet
-from retroprop.training import measures
-from retroprop.training.job import Examples
+from retroprop.training.config import Config
+from retroprop.training.measures import Scoring
+from retroprop.training.problem import Examples, Problem
 from retroprop.training.run import Run
 
 _WIDEST_DRAWN = 12  # neurons in a layer; beyond it, the weights are a tangle
@@ -61,8 +60,7 @@ class Lesson:
         both = compare(net, rows[0], rows[1], **self._recipe(part), **options)
         judge = judge or partial(mark, rows=rows)
         marks = (judge(both.delta.net), judge(both.autograd.net))
-        errors = (_final_error(both.delta, rows), _final_error(both.autograd, rows))
-        self.result.trials.append(trial := Trial(f"{self.result.name} {part}".strip(), both, marks, errors))
+        self.result.trials.append(trial := Trial(f"{self.result.name} {part}".strip(), both, marks))
         self.result.net = self.result.net or trial.net
         self._heed(both.delta, both.autograd)
         return trial
@@ -80,8 +78,6 @@ class Lesson:
         return {"lr": self.lr, "epochs": self.epochs, "shuffle": False, "log_dir": log_dir, "progress": self.progress}
 
     def _heed(self, *runs: Run) -> None:
-        if any(run.status == "interrupted" for run in runs):
-            raise KeyboardInterrupt  # training took the Ctrl-C, and the rest of the chapter must stop too
         self.result.failures.extend(dict.fromkeys(run.message for run in runs if run.status == "diverged"))
 
     def say(self, words: str) -> None:
@@ -126,18 +122,12 @@ class Snapshots:
 def mark(net: nn.Module, rows: Rows) -> Mark:
     """The rows with every output right or, where the targets are not classes, R²."""
     network = inspect(net)
-    examples = Examples(*(part.to(network.device) for part in rows))
-    name, value = measures.score(network, SQUARED, examples, measures.class_coding(network.architecture, examples.y))
-    count = len(examples.x)
-    return Mark(value, f"R² {value:.3f}" if name == "r2" else f"{round(value * count)}/{count}")
-
-
-def _final_error(run: Run, rows: Rows) -> float:
-    """`run.loss` would flatter a net that follows the rows as they come: it is met while the weights move."""
-    network = inspect(run.net)
-    x, y = (part.to(network.device) for part in rows)
-    sums, outputs = delta.forward(network.layers(), x)
-    return run.recipe.loss.reported_terms(sums[-1], outputs[-1], y).sum().item() / len(x)
+    x, y = examples = Examples(*(part.to(network.device) for part in rows))
+    scoring = Scoring.of(Problem(network.architecture, Config(), examples))
+    with torch.no_grad():
+        totals = scoring.terms(net(x), y, torch.arange(y.shape[1]).to(y)).sum(0, keepdim=True)
+    [value] = scoring.score(totals.cpu().numpy(), y, None).tolist()
+    return Mark(value, f"R² {value:.3f}" if scoring.name == "r2" else f"{round(value * len(x))}/{len(x)}")
 
 
 def listed(values: Any, form: str = "g") -> str:

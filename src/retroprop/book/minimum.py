@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from retroprop.networks.inputs import as_tensor
-from retroprop.training.recipe import check_count, check_number
+from retroprop.training.config import check_count, check_number
 
 Function = Callable[[Tensor], Any]
 

@@ -29,7 +29,6 @@ class Trial(NamedTuple):
     label: str
     comparison: Comparison
     marks: tuple[Mark, Mark]  # the delta way's, and autograd's
-    errors: tuple[float, float]  # each way's mean loss on the training rows, at the weights that it leaves
 
     @property
     def net(self) -> nn.Module:
@@ -124,8 +123,8 @@ def summary(results: Iterable[Result]) -> list[Any]:
 def _rows(trial: Trial) -> Iterator[tuple[str, ...]]:
     both = trial.comparison
     gradient_gap, weight_gap = (f"{gap:.1e}" if gap else "0" for gap in (both.gradient_gap, both.weight_gap))
-    for run, error, mark in zip((both.delta, both.autograd), trial.errors, trial.marks, strict=True):
-        yield (trial.label, run.recipe.method, f"{error:.3g}", mark.text, _speed(run), gradient_gap, weight_gap)
+    for run, mark in zip((both.delta, both.autograd), trial.marks, strict=True):
+        yield (trial.label, run.recipe.method, f"{run.loss:.3g}", mark.text, _speed(run), gradient_gap, weight_gap)
 
 
 def _speed(run: Run) -> str:

@@ -14,7 +14,8 @@ from retroprop.networks.initialisation import checked_seed
 from retroprop.networks.inputs import checked_device
 from retroprop.reports import figures
 from retroprop.reports.events import claim_folders
-from retroprop.training.recipe import check_count, check_rate
+from retroprop.training.config import check_count, check_rate
+from retroprop.training.interruption import Interrupted
 
 
 def run(name: str, **options: Any) -> Result:
@@ -42,7 +43,7 @@ def run_all(
 
     Without names it runs all but those on request. `layers`, `lr` and `epochs` replace the book's settings.
     `proben1` is a folder with diabetes1.dt. Each experiment gets a new folder under `log_dir`, for
-    TensorBoard and its figures. After Ctrl-C, the last result is `interrupted`.
+    TensorBoard and its figures. Ctrl-C raises `rp.Interrupted`, whose `result` is the experiment that it cut short.
     """
     chosen = _chosen([names] if isinstance(names, str) else names, proben1 is not None)
     if layers is not None:
@@ -112,6 +113,5 @@ def _teach(lessons: list[Lesson], log_dir: str | Path | None) -> Iterator[Result
                 figures.save(result.figures, result.log_dir)
         except KeyboardInterrupt:
             result.interrupted = True
+            raise Interrupted(result) from None
         yield result
-        if result.interrupted:
-            return

@@ -35,6 +35,7 @@ def book(
     sizes = None if layers is None else parse_layers(layers)
 
     from retroprop.book import run_all, summary
+    from retroprop.training.interruption import Interrupted
 
     pending = run_all(
         names or (),
@@ -51,6 +52,9 @@ def book(
         for result in pending:
             results.append(result)
             show(result)
+    except Interrupted as interruption:
+        results.append(interruption.result)
+        show(interruption.result)
     finally:  # whatever ends the run, the work that is done is shown
         if parts := summary(results):
             show(*parts)

@@ -1,5 +1,6 @@
 """`retroprop sweep`."""
 
+from functools import partial
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -68,11 +69,13 @@ def sweep(
     import numpy as np
 
     from retroprop.api import sweeping
+    from retroprop.training.interruption import Interrupted
 
     problem = load_problem(data, target, task, categorical, ignore, sheet=sheet, decimal=decimal, encoding=encoding)
     rows = len(problem.x)
     held = round(rows * (holdout if holdout is not None else 0.2 if target and rows >= 20 else 0))
-    result = sweeping.sweep(
+    run_sweep = partial(
+        sweeping.sweep,
         problem.sizes(layers or [], hidden or []),
         problem.x,
         problem.y,
@@ -93,13 +96,19 @@ def sweep(
         folder=folder,
         **given,
     )
-    if out:
-        result.to_csv(out)
+    try:
+        result, interrupted = run_sweep(), False
+    except Interrupted as interruption:
+        result, interrupted = interruption.result, True
     _show(result, rated=target_loss is not None or ("accuracy" in result.table and not target))
+    if out and interrupted and out.exists():
+        print(f"The sweep was interrupted, so {out} stays as it was.")
+    elif out:
+        result.to_csv(out)
     if result.log_dir:
         result.plot_curves().savefig(result.log_dir / "curves.png")
         print(f"The curves are in {result.log_dir}.")
-    if (result.table["status"] == "interrupted").any():
+    if interrupted:
         raise typer.Exit(options.INTERRUPTED)
 
 
@@ -112,7 +121,9 @@ def _show(result: Any, rated: bool) -> None:
     ranks = table.groupby(axes, observed=True)["validation_loss" if "validation_loss" in table else "loss"].median()
     if rated:
         rates = result.success(by=axes).set_index(axes)
-        summary["success (95% interval)"] = [f"{r.rate:.1%} ({r.low:.1%} to {r.high:.1%})" for r in rates.itertuples()]
+        summary["success (95% interval)"] = [
+            f"{r.rate:.1%} ({r.low:.1%} to {r.high:.1%})" if r.members else "-" for r in rates.itertuples()
+        ]
     shown = summary.loc[ranks.sort_values().index[:_MOST_ROWS_SHOWN]].reset_index()
     header = [name.replace("_", " ") for name in shown]
     show(

@@ -52,7 +52,13 @@ class UpdateRule:
 
     def apply(self, w: Tensor, g: Tensor, settings: Settings, *memory: Tensor) -> tuple[Tensor, ...]:
         result = self.step(w, g, settings, *memory)
-        return tuple(result) if isinstance(result, tuple | list) else (result,)
+        results = tuple(result) if isinstance(result, tuple | list) else (result,)
+        if len(results) != 1 + self.memory:
+            raise ValueError(
+                f"the update rule {self.name!r} has memory={self.memory}, so it must return the new weight "
+                f"and {self.memory} more values, not {len(results)} in all"
+            )
+        return results
 
     def __repr__(self) -> str:
         return f"UpdateRule({self.name!r})"

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.nn.modules import module as torch_module
+from torch.nn.utils.prune import BasePruningMethod
 
 from retroprop.formulas import activations
 from retroprop.formulas.activations import IDENTITY, Activation, ActivationLayer
@@ -22,13 +23,23 @@ _own_hooks, _global_hooks = attrgetter(*_HOOKS), attrgetter(*(f"_global{hooks}" 
 
 @dataclass(frozen=True)
 class Network:
-    """A module as training sees it. `obstacle` names what its architecture alone does not describe."""
+    """A module as training sees it.
+
+    `obstacle` names what only the module's own forward can honour. `masks` holds, by the parameter's place, the
+    masks of `torch.nn.utils.prune`.
+    """
 
     module: nn.Module
     architecture: Architecture
     parameters: dict[str, nn.Parameter]
     last_linear: nn.Linear
     obstacle: str | None
+    masks: dict[int, Tensor]
+
+    @property
+    def special(self) -> str | None:
+        """What its architecture and weights alone do not describe."""
+        return self.obstacle or ("the hook of a pruning mask" if self.masks else None)
 
     @property
     def dtype(self) -> torch.dtype:
@@ -55,6 +66,18 @@ class Network:
             for parameter, values in zip(self.parameters.values(), unflatten(flat, self.shapes), strict=True):
                 parameter.copy_(values)
 
+    def with_shared_moves(self, before: Tensor, after: Tensor) -> Tensor:
+        """Parameters that share memory, such as a matrix and its transpose, each add their move, as in torch.optim."""
+        parameters = list(self.parameters.values())
+        if len({parameter.untyped_storage().data_ptr() for parameter in parameters}) == len(parameters):
+            return after
+        self.write(before)
+        for parameter, move in compress(
+            zip(parameters, unflatten(after - before, self.shapes), strict=True), self.trainable
+        ):
+            parameter.detach().add_(move)
+        return self.read()
+
     def layers(self) -> list[Dense]:
         """The layers with the present weights, which record no graph."""
         detached = (parameter.detach() for parameter in self.parameters.values())
@@ -65,8 +88,8 @@ class Network:
         return dict(compress(zip(self.parameters, parts, strict=True), self.trainable))
 
     def require_plain(self, who: str, remedy: str = "; method='autograd' trains such a net eagerly") -> None:
-        if self.obstacle:
-            raise ValueError(f"{who} cannot honour {self.obstacle}{remedy}")
+        if self.special:
+            raise ValueError(f"{who} cannot honour {self.special}{remedy}")
 
     def require_trainable(self) -> None:
         if not any(self.trainable):
@@ -89,14 +112,22 @@ def inspect(module: nn.Module) -> Network:
     for below, above in pairwise(layers):
         if below.outputs != above.inputs:
             raise ValueError(f"a layer of {below.outputs} outputs feeds one of {above.inputs} inputs")
-    obstacle = next(_obstacles(module, [part for own in tensors for part in own if part is not None], parameters), None)
-    return Network(module, Architecture(layers), parameters, pairs[-1][0], obstacle)
+    used = [part for own in tensors for part in own if part is not None]
+    obstacle = next(_obstacles(module, used, parameters), None)
+    if obstacle:
+        return Network(module, Architecture(layers), parameters, pairs[-1][0], obstacle, {})
+    names = {id(parameter): name for name, parameter in parameters.items()}
+    ordered = {names[id(part)]: parameters[names[id(part)]] for part in used}  # pruning changes a layer's own order
+    masks = {k: module.get_buffer(name[:-4] + "mask") for k, name in enumerate(ordered) if name.endswith("_orig")}
+    return Network(module, Architecture(layers), ordered, pairs[-1][0], None, masks)
 
 
 def _tensors_of(linear: nn.Linear) -> tuple[Tensor, Tensor | None]:
     if not isinstance(linear, nn.Linear):
         raise ValueError(f"{linear!r} is not supported: layers must be nn.Linear")
-    return linear.weight, linear.bias
+    pruned = {hook._tensor_name for hook in linear._forward_pre_hooks.values() if isinstance(hook, BasePruningMethod)}
+    weight, bias = (getattr(linear, f"{name}_orig" if name in pruned else name) for name in ("weight", "bias"))
+    return weight, bias
 
 
 def _layer(weight: Tensor, bias: Tensor | None, activation: Activation) -> Layer:
@@ -160,7 +191,7 @@ def _obstacles(module: nn.Module, used: list[Tensor], parameters: dict) -> Itera
         where = f"layer {name!r}" if name else type(module).__name__
         if "parametrizations" in part._modules:
             yield f"the parametrization of {where}"
-        if any(_own_hooks(part)):
+        if not all(isinstance(hook, BasePruningMethod) for hooks in _own_hooks(part) for hook in hooks.values()):
             yield f"the hook on {where}"
         if "forward" in vars(part) or not type(part).forward.__module__.startswith(("torch.nn.", "retroprop.")):
             yield f"the overridden forward of {where}"
@@ -169,5 +200,5 @@ def _obstacles(module: nn.Module, used: list[Tensor], parameters: dict) -> Itera
             yield f"the hook on {name!r}"
     if len({tensor.data_ptr() for tensor in used}) < len(used):
         yield "tied weights"
-    if list(map(id, used)) != list(map(id, parameters.values())):
+    if set(map(id, used)) != set(map(id, parameters.values())):
         yield "parameters other than the layers' weights and biases"

@@ -1,48 +1,59 @@
 """Logs a run to TensorBoard. Both ways use the same tags, so that their curves overlay."""
 
+import math
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
+from torch import Tensor, nn
 
+from retroprop.backprop import delta
+from retroprop.networks.inspection import Network
 from retroprop.reports.events import EventFile, describe
-from retroprop.training import measures
-from retroprop.training.agreement import Gaps
+from retroprop.training.agreement import Gaps, sample_of, sampled_gradient
+from retroprop.training.measures import Scoring
 from retroprop.training.observers import Observer, thinned
-from retroprop.training.solo import Solo
 from retroprop.training.threads import torch_on_this_thread
+from retroprop.training.trainer import Trainer
 
-LOOKS = 10  # at the weights, the gradients and the score, after the one at the start
+SNAPSHOTS = 10  # of the weights, the gradients and the score, after the one at the start
 _LOSS_POINTS = 200
-_FREE_SECONDS, _TIME_SHARE = 0.025, 0.03  # past both, a look at the net is skipped
+_FREE_SECONDS, _TIME_SHARE = 0.025, 0.03  # past both, a snapshot is skipped
+# Measuring the loss takes a third of an epoch. Past this many multiply-adds in a run, it is done in few epochs.
+_FREE_WORK, _EPOCHS_PER_MEASUREMENT = 2**27, 10
+_SATURATED = 0.01  # of a bounded activation's range, from either end
 
 
 class Board(Observer):
-    def __init__(self, solo: Solo, folder: Path, every: int | None, gaps: Gaps | None = None) -> None:
-        self.solo, self.gaps = solo, gaps
-        self.every = thinned(solo.recipe.epochs, LOOKS, every)
-        self._loss_every = every or thinned(solo.last_epoch, _LOSS_POINTS)
+    def __init__(self, trainer: Trainer, folder: Path, every: int | None, gaps: Gaps | None = None) -> None:
+        self.trainer, self.gaps = trainer, gaps
+        self.every = thinned(trainer.config.epochs, SNAPSHOTS, every)
+        self._loss_every = every or thinned(trainer.last_epoch, _LOSS_POINTS)
         self._file: EventFile | None = None
-        self._losses_logged, self._looked_at = 0, -1
+        self._losses_logged, self._snapshot_at = 0, -1
         self._started, self._seconds = time.perf_counter(), 0.0
         self._others_logged: set[tuple[str, int]] = set()
-        self._coding = measures.class_coding(solo.job.architecture, measures.sampled(solo.job, solo.job.training).y)
-        solo.run.log_dir = self.folder = folder
+        self._scoring, problem = Scoring.of(trainer.problem), trainer.problem
+        is_cheap = trainer.config.epochs * problem.rows * problem.architecture.weight_count <= _FREE_WORK
+        trainer.measure_every = self._loss_every * (
+            1 if is_cheap else math.ceil(_EPOCHS_PER_MEASUREMENT / self._loss_every)
+        )
+        trainer.run.log_dir = self.folder = folder
 
     def start(self) -> None:
-        solo = self.solo
+        trainer = self.trainer
         with self._guarded():
             self._file = file = EventFile(self.folder)
-            settings = describe(solo.job.architecture, solo.recipe, solo.job.rows)
-            settings |= {"kind": "run", "seed": getattr(solo.network.module, "seed", None)}
+            settings = describe(trainer.problem.architecture, trainer.config, trainer.problem.rows)
+            settings |= {"kind": "run", "seed": getattr(trainer.network.module, "seed", None)}
             file.hyperparameters(settings)
-            file.graph(solo.job.architecture)
+            file.graph(trainer.problem.architecture)
         self._log(self._log_net)
 
-    def look(self) -> None:
-        if self.solo.running:  # the last look waits for the weights that the run leaves
+    def observe(self) -> None:
+        if self.trainer.running:  # the last snapshot waits for the weights that the run leaves
             affordable = self._seconds < max(_FREE_SECONDS, _TIME_SHARE * (time.perf_counter() - self._started))
             self._log(self._log_curves, *[self._log_net] * affordable)
 
@@ -70,17 +81,20 @@ class Board(Observer):
             if file:
                 with suppress(OSError):
                     file.close()
-            self.solo.note(f"logging to {self.folder} stopped ({error}), and training went on")
+            self.trainer.note(f"logging to {self.folder} stopped ({error}), and training went on")
 
     def _log_curves(self, file: EventFile) -> None:
-        run, every, done = self.solo.run, self._loss_every, self._losses_logged
-        if not self.solo.running and run.epochs < self.solo.last_epoch and not done:
+        run, every, done = self.trainer.run, self._loss_every, self._losses_logged
+        if not self.trainer.running and run.epochs < self.trainer.last_epoch and not done:
             every = min(every, thinned(run.epochs, _LOSS_POINTS))  # a run that ends early still draws a curve
         epochs = {*range((done // every + 1) * every, run.epochs + 1, every), 1, run.epochs}
         for epoch in sorted(epoch for epoch in epochs if done < epoch <= run.epochs):
-            values = {"loss": run.losses[epoch - 1]}
-            if run.validation_losses is not None:
-                values["validation_loss"] = run.validation_losses[epoch - 1]
+            running_loss, *measured = self.trainer.history[epoch - 1]
+            values = {"running_loss": running_loss}
+            if self.trainer.running or epoch < run.epochs:  # the last point is that of the net which the run leaves
+                values |= {
+                    tag: v for tag, v in zip(("loss", "validation_loss"), measured, strict=True) if not math.isnan(v)
+                }
             file.scalars(epoch, values)
         self._losses_logged = run.epochs
         curves = {"gap/audit": run.audit}
@@ -93,26 +107,38 @@ class Board(Observer):
                     file.scalars(epoch, {tag: value})
 
     def _log_net(self, file: EventFile) -> None:
-        solo, network, job = self.solo, self.solo.network, self.solo.job
-        if solo.run.epochs == self._looked_at:
+        trainer, network, problem = self.trainer, self.trainer.network, self.trainer.problem
+        if trainer.run.epochs == self._snapshot_at:
             return
-        self._looked_at = solo.run.epochs
-        training = measures.sampled(job, job.training)
-        name, value = measures.score(network, job.loss, training, self._coding)
-        scalars = {name: value}
-        if validation := solo.data.validation:
-            scalars[f"validation_{name}"] = measures.score(
-                network, job.loss, measures.sampled(job, validation), self._coding
-            ).value
-        scalars |= {f"saturated/layers.{k}": share for k, share in enumerate(measures.saturation(network, training.x))}
+        self._snapshot_at = trainer.run.epochs
+        scalars = trainer.measure(self._scoring)
+        if trainer.running and self._snapshot_at:  # the curves have the losses
+            scalars = {tag: value for tag, value in scalars.items() if not tag.endswith("loss")}
+        shares = _saturation(network, problem.training.x[sample_of(problem)])
+        scalars |= {f"saturated/layers.{k}": share for k, share in enumerate(shares)}
         histograms = {}
         for kind, tensors in (
             ("weight", network.parameters),
-            ("gradient", measures.sampled_gradient(solo, job.method)),
+            ("gradient", sampled_gradient(trainer, problem.config.method)),
         ):
             for parameter, tensor in tensors.items():
                 histograms[f"{kind}s/{parameter}"] = values = tensor.detach().cpu().numpy()
                 with np.errstate(over="ignore", invalid="ignore"):
                     scalars[f"{kind}_norm/{parameter}"] = float(np.sqrt(np.square(values).sum()))
-        file.scalars(self._looked_at, scalars)
-        file.histograms(self._looked_at, histograms)
+        file.scalars(self._snapshot_at, scalars)
+        file.histograms(self._snapshot_at, histograms)
+
+
+def _saturation(network: Network, x: Tensor) -> list[float]:
+    """For each layer, the share of outputs pressed against a bound of the activation, or dead at 0."""
+    linears = [module for module in network.module.modules() if isinstance(module, nn.Linear)]
+    if len(linears) != len(network.architecture.layers) or network.masks:
+        return []
+    parameters = [p.detach() for linear in linears for p in (linear.weight, linear.bias) if p is not None]
+    layers = network.architecture.with_parameters(parameters)
+    shares = []
+    for layer, a in zip(layers, delta.forward(layers, x)[1][1:], strict=True):
+        low, high = layer.activation.bounds
+        margin = _SATURATED * (high - low if high - low < math.inf else 0)
+        shares.append(((a <= low + margin) | (a >= high - margin)).sum().item() / a.numel())
+    return shares

@@ -14,7 +14,7 @@ from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
 from retroprop.networks.architecture import Architecture, sizes_text
-from retroprop.training.recipe import Recipe
+from retroprop.training.config import Config
 
 _BUCKETS = 24
 _MOST_HISTOGRAM_VALUES = 8192
@@ -47,7 +47,7 @@ def _created(folder: Path) -> bool:
     return True
 
 
-def describe(architecture: Architecture, recipe: Recipe, rows: int) -> dict[str, Any]:
+def describe(architecture: Architecture, recipe: Config, rows: int) -> dict[str, Any]:
     """A run's hyperparameters, under the schema's names."""
     return {
         "method": recipe.method,

@@ -14,8 +14,9 @@ from retroprop.networks.architecture import Architecture, sizes_text
 from retroprop.networks.inspection import inspect
 from retroprop.reports.explanation_page import Explanation, Line, Section
 from retroprop.reports.explanation_values import Values, by_autograd, by_delta
+from retroprop.training.config import check_count, check_rate, find_loss
 from retroprop.training.data import check_reachable, checked_examples
-from retroprop.training.recipe import PERCEPTRON_RATE, check_count, check_rate, find_loss
+from retroprop.training.perceptron import defaults as perceptron
 
 MOST_WEIGHTS = 300
 
@@ -42,7 +43,7 @@ def explain(
             f"a {sizes_text(architecture.sizes)} net has {architecture.weight_count:,} weights, too many to "
             f"read: explain takes up to {MOST_WEIGHTS}, and rp.gradients any number"
         )
-    lr = (PERCEPTRON_RATE if architecture.step else 0.4) if lr is None else lr
+    lr = (perceptron.RATE if architecture.step else 0.4) if lr is None else lr
     check_rate(lr)
     found = find_loss(architecture, loss)
     inputs, targets = checked_examples(architecture, found, x, y, weights)

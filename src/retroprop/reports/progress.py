@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from retroprop.training.observers import Observer
-from retroprop.training.solo import Solo
+from retroprop.training.trainer import Trainer
 
 _DELAY_SECONDS = 0.5
 
@@ -62,19 +62,21 @@ class Bars:
 
 
 class ProgressBars(Observer):
-    def __init__(self, solos: Sequence[Solo]) -> None:
-        self.solos = solos
-        self.bars = Bars({solo.recipe.method: solo.recipe.epochs for solo in solos})
+    def __init__(self, trainers: Sequence[Trainer]) -> None:
+        self.trainers = trainers
+        self.bars = Bars({trainer.config.method: trainer.config.epochs for trainer in trainers})
 
-    def start(self) -> None:
+    def prepare(self) -> None:
         self.bars.__enter__()
 
     def tick(self) -> None:
-        for solo in self.solos:
-            if training := solo.training:
-                detail = f"epoch {training.epoch:,}, loss {training.column('loss')[0]:.4g}"
+        for trainer in self.trainers:
+            if loop := trainer.loop:
+                detail = f"epoch {loop.epoch:,}, running loss {loop.counter('running_loss')[0]:.4g}"
                 self.bars.update(
-                    solo.recipe.method, training.progress - solo.first_epoch, detail.removesuffix(", loss nan")
+                    trainer.config.method,
+                    loop.progress - trainer.first_epoch,
+                    detail.removesuffix(", running loss nan"),
                 )
 
     def finish(self) -> None:

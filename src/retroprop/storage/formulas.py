@@ -11,8 +11,8 @@ from retroprop.formulas.losses import LOSSES, Loss, huber
 from retroprop.formulas.schedules import Schedule
 from retroprop.formulas.step import Step, perceptron_loss, step_activation
 from retroprop.formulas.updates import UPDATE_RULES, UpdateRule, adam
-from retroprop.training.job import Search
-from retroprop.training.recipe import SEARCHES
+from retroprop.training.config import SEARCHES
+from retroprop.training.problem import Search
 
 _BUILT_IN: dict[str, dict[str, Any]] = {
     "activation": ACTIVATIONS.entries,

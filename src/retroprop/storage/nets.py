@@ -22,8 +22,8 @@ def pack_net(net: nn.Module, tensors: Tensors, prefix: str = "") -> dict[str, An
         check_distinct(f for member in net.modules() for f in getattr(member, "activations", ()))
         return {"members": [pack_net(member, tensors, f"{prefix}members.{k}.") for k, member in enumerate(net.members)]}
     network = inspect(net)
-    if network.obstacle:
-        raise ValueError(f"a saved file holds no code, so it cannot hold {network.obstacle}")
+    if network.special:
+        raise ValueError(f"a saved file holds no code, so it cannot hold {network.special}")
     architecture = network.architecture
     check_distinct(layer.activation for layer in architecture.layers)
     for k, (weight, bias, _) in enumerate(architecture.with_weights(network.read())):

@@ -3,27 +3,31 @@
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
-from retroprop.formulas.stopping import Ledger
 from retroprop.storage.container import Tensors
 from retroprop.storage.formulas import reference, resolve
 from retroprop.storage.nets import pack_net, unpack_net
-from retroprop.training.population import Population
-from retroprop.training.recipe import Recipe
+from retroprop.training.config import Config
 from retroprop.training.run import Checkpoint, Run
+from retroprop.training.state import Counters, State
 
 _FACTS = ("engine", "best_epoch", "updates", "seconds", "compile_seconds", "notes")
-_CURVES = ("losses", "validation_losses")
+_CURVES = ("losses", "training_losses", "validation_losses")
 _FORMULAS = ("optimizer", "loss", "schedule")
-_STATE = ("weights", "memory", "kept")
+_STATE = ("weights", "optimizer_state", "kept")
+_VERSION_1_NAMES = {"run.memory": "run.optimizer_state", "run.ledger.loss": "run.counters.running_loss"}
 
 
 def pack_run(run: Run, tensors: Tensors) -> dict[str, Any]:
     assert run.checkpoint
-    population, *place = run.checkpoint
-    tensors |= {f"run.{name}": getattr(population, name)[0] for name in _STATE}
-    tensors |= {f"run.ledger.{name}": entry for name, entry in zip(Ledger._fields, population.ledger[0], strict=True)}
+    measured = {"loss": run.loss, "validation_loss": run.validation_loss} if run.measured else {}
+    state, batch, batching, validation_digest, row_weights, training_digest = run.checkpoint
+    tensors |= {f"run.{name}": getattr(state, name)[0] for name in _STATE}
+    tensors |= {f"run.counters.{name}": torch.tensor(entry[0]) for name, entry in state.counters._asdict().items()}
+    tensors |= {f"run.measured.{name}": torch.tensor(value, dtype=torch.float64) for name, value in measured.items()}
+    tensors |= {} if row_weights is None else {"run.row_weights": row_weights}
     tensors |= {f"run.{name}": torch.tensor(curve) for name in _CURVES if (curve := getattr(run, name)) is not None}
     recipe = {
         name: reference(value) if name in _FORMULAS and value else value for name, value in vars(run.recipe).items()
@@ -32,7 +36,8 @@ def pack_run(run: Run, tensors: Tensors) -> dict[str, Any]:
         "net": pack_net(run.net, tensors),
         "recipe": recipe,
         "status": "interrupted" if run.status == "running" else run.status,
-        "place": place,
+        "place": [batch, batching, validation_digest],
+        "training_digest": training_digest,
         "audit": list(run.audit.items()),
         **{name: getattr(run, name) for name in _FACTS},
     }
@@ -40,9 +45,12 @@ def pack_run(run: Run, tensors: Tensors) -> dict[str, Any]:
 
 def unpack_run(header: dict[str, Any], tensors: Tensors, own: Sequence[Any]) -> Run:
     stored = header["recipe"]
-    recipe = Recipe(**stored | {name: resolve(stored[name], own) for name in _FORMULAS if stored[name]})
-    ledger = torch.stack([tensors[f"run.ledger.{name}"] for name in Ledger._fields])
-    weights, memory, kept = (tensors[f"run.{name}"][None] for name in _STATE)
+    recipe = Config(**stored | {name: resolve(stored[name], own) for name in _FORMULAS if stored[name]})
+    if header["version"] == 1:
+        tensors = {_VERSION_1_NAMES.get(name, name.replace(".ledger.", ".counters.")): t for name, t in tensors.items()}
+    table = np.array([[tensors[f"run.counters.{name}"].item() for name in Counters._fields]])
+    weights, optimizer_state, kept = (tensors[f"run.{name}"][None] for name in _STATE)
+    state = State(weights, optimizer_state, kept, table, np.array([recipe.shuffle_seed]))
     batch, batching, validation_digest = header["place"]
     facts = {name: header[name] for name in _FACTS}
     facts |= {name: tensors[f"run.{name}"].numpy() for name in _CURVES if f"run.{name}" in tensors}
@@ -52,7 +60,13 @@ def unpack_run(header: dict[str, Any], tensors: Tensors, own: Sequence[Any]) -> 
         header["status"],
         audit=dict(header["audit"]),
         checkpoint=Checkpoint(
-            Population(weights, memory, kept, ledger[None]), batch, tuple(batching), validation_digest
+            state,
+            batch,
+            tuple(batching),
+            validation_digest,
+            tensors.get("run.row_weights"),
+            header.get("training_digest", 0),
         ),
+        measured={name.removeprefix("run.measured."): t.item() for name, t in tensors.items() if ".measured." in name},
         **facts,
     )

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from retroprop.api.sweep_options import make_grid
+from retroprop.api.sweep_options import Shape, make_grid
 from retroprop.api.sweep_result import SweepResult
 from retroprop.api.sweeping import run_sweep
 from retroprop.networks.architecture import Architecture
@@ -21,7 +21,7 @@ from retroprop.networks.mlp import Layered
 from retroprop.tables.candidates import Candidate
 from retroprop.tables.coding import Targets
 from retroprop.tables.preparation import Parsed
-from retroprop.training.job import Job
+from retroprop.training.problem import Problem
 from retroprop.training.sweeps.grid import Grid, Setting
 
 _BLENDING_ROUNDS = 10
@@ -47,8 +47,6 @@ class Contest:
         masks = self._folds() if self.validates else None
         result = run_sweep(grid := self._grid(masks), n_jobs, log_dir, progress)
         table = result.table
-        if (table["status"] == "interrupted").any():
-            raise KeyboardInterrupt
         sound = (table["status"] != "diverged").to_numpy().reshape(len(self.candidates), -1).all(1)
         if not sound.any():
             raise ValueError("training diverged; leave lr at its default, or lower it")
@@ -72,17 +70,17 @@ class Contest:
         own: dict[str, Any] = {"starts": None, "row_weights": self.weights, "validation_masks": masks}
         own["seeds"] = self.seed * self.members + np.arange(self.members)
         inputs, y = cache(self._inputs), torch.from_numpy(self.targets.values).to(self.like)
-        jobs: dict[tuple, Job] = {}
+        problems: dict[tuple, Problem] = {}
         settings: list[Setting] = []
         for candidate in self.candidates:
             x = inputs(candidate.ramps)
             sizes = [x.shape[1], *candidate.hidden_layers, y.shape[1]]
             shape = Architecture.of(sizes, candidate.activation, self.targets.output)
             options = self.options | candidate.recipe() | {"loss": self.targets.loss, "shuffle_seed": self.seed}
-            grid = make_grid([shape], (x, y, None), self.like, own, None, candidate.init_scale, options)
+            grid = make_grid([Shape(shape)], (x, y, None), self.like, own, None, candidate.init_scale, options)
             [setting] = grid.settings
-            job = jobs.setdefault((candidate.ramps, shape, setting.job.rule), replace(setting.job, padded=False))
-            settings.append(setting._replace(job=job))
+            problem = problems.setdefault((candidate.ramps, shape, setting.config.rule), setting.problem)
+            settings.append(setting._replace(problem=problem))
         return replace(grid, settings=settings, scored=False)
 
     def _inputs(self, ramps: bool) -> Tensor:
@@ -99,7 +97,7 @@ class Contest:
         y, usable = self.targets.values[rows], np.flatnonzero(sound).tolist()
         answers = np.zeros((len(usable), *y.shape))
         for place, number in enumerate(usable):
-            x = grid.settings[number].job.training.x
+            x = grid.settings[number].problem.training.x
             for member, mask in enumerate(masks[:, rows]):
                 with torch.no_grad():
                     answers[place, mask] = result.net(number * self.members + member)(x[rows[mask]]).cpu().numpy()

@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 from retroprop.formulas.activations import Activation
 from retroprop.formulas.updates import UpdateRule, adam
-from retroprop.training.recipe import find_optimizer
+from retroprop.training.config import find_optimizer
 
 FEWEST_ROWS_TO_VALIDATE = 40
 

@@ -25,8 +25,8 @@ from retroprop.tables.cells import masked_as_missing
 from retroprop.tables.coding import ClassCoding, Coding, NumberCoding, checked_targets
 from retroprop.tables.preparation import Preparation, Table
 from retroprop.tables.stream import Stream
+from retroprop.training.config import check_count, find_optimizer
 from retroprop.training.data import checked_row_weights
-from retroprop.training.recipe import check_count, find_optimizer
 
 _OVERRIDES = ("hidden_layers", "activation", "optimizer", "lr", "weight_decay")
 

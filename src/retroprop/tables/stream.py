@@ -70,10 +70,7 @@ class Stream:
             options["lr"] *= _RATE_SHARE
         options |= {"method": estimator.method, "loss": targets.loss, "epochs": 1, "shuffle_seed": self.seed}
         options["batch_size"] = _BATCH_ROWS if estimator.batch_size == "auto" else estimator.batch_size
-        if (weights != 1).any():
-            options["row_weights"] = weights
+        options["row_weights"] = weights  # or the run would go on with the last rows' weights
         earlier: list[Any] = self.runs or [None] * len(estimator.net_.members)
         pairs = zip(estimator.net_.members, earlier, strict=True)
         self.runs = [train(net, x, targets.values, resume=run, progress=False, **options) for net, run in pairs]
-        if any(run.status == "interrupted" for run in self.runs):
-            raise KeyboardInterrupt

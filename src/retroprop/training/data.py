@@ -9,8 +9,7 @@ from torch import Tensor
 from retroprop.formulas.losses import Loss
 from retroprop.networks.architecture import Architecture
 from retroprop.networks.inputs import as_tensor
-from retroprop.training.job import Data, Examples
-from retroprop.training.population import MASKED
+from retroprop.training.problem import Data, Examples
 
 _ROUNDING = 1e-6  # scaling to [0, 1] may land this far outside
 
@@ -99,15 +98,6 @@ def checked_row_weights(weights: Any, rows: int, per_member: bool = False, name:
     if not weights.any(-1).all():
         raise ValueError(f"{name} is all zero, which leaves no row to learn from")
     return weights
-
-
-def scaled_row_weights(weights: Tensor, like: Tensor, held_out: Tensor | None = None) -> Tensor:
-    """Scaled to a mean of 1 over each member's training rows, with its held-out rows masked."""
-    weights = weights / weights.amax(-1, keepdim=True)  # so that the sum cannot overflow
-    if held_out is None:
-        return (weights / weights.mean(-1, keepdim=True)).to(like)
-    mean = (weights * ~held_out).sum(-1, keepdim=True) / (~held_out).sum(-1, keepdim=True)
-    return torch.where(held_out, MASKED, weights / mean).to(like)
 
 
 def _numbers(values: Any, like: Tensor, name: str) -> Tensor:

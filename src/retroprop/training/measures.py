@@ -1,99 +1,133 @@
-"""What a net gets right, measured on a sample of rows that keeps the measuring cheap."""
+"""A net's loss and score on all the rows of a table."""
 
+from collections.abc import Callable
+from contextlib import suppress
 from typing import NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from retroprop.backprop import delta, ways
-from retroprop.formulas.losses import Loss
-from retroprop.networks.architecture import Architecture
-from retroprop.networks.inspection import Network
-from retroprop.training.job import Examples, Job
-from retroprop.training.solo import Solo
+from retroprop.compiler.graph import NotCompilable
+from retroprop.training import step
+from retroprop.training.engines.compiled.launching import building
+from retroprop.training.engines.compiled.totals import CompiledTotals
+from retroprop.training.engines.eager import summed
+from retroprop.training.perceptron import ties
+from retroprop.training.problem import Examples, Problem
+from retroprop.training.replay import TOLERANCE, gap_beyond_rounding, noise_like
+from retroprop.training.state import State
 
-_SATURATED = 0.01  # of a bounded activation's range, from either end
-
-
-class Score(NamedTuple):
-    name: str  # "accuracy" or "r2"
-    value: float
+_TRIAL_ROWS = 300
 
 
-def sample_of(job: Job, rows: int) -> slice:
-    """Evenly spaced rows: up to 4,096, and for a wide net as few as 256."""
-    most = min(4096, max(256, 2**25 // job.architecture.weight_count))
-    return slice(0, rows, -(-rows // most))
+class Scoring(NamedTuple):
+    """Targets that stand for classes are scored by the share of rows with every output right, and others by R²."""
+
+    coding: tuple[float, float] | None = None  # the (false, true) of classes
+    one_class_a_row: bool = False
+
+    @classmethod
+    def of(cls, problem: Problem) -> "Scoring":
+        output, y = problem.architecture.step, problem.training.y.cpu().numpy()
+        for false, true in [(output.false, output.true)] if output else [(0.0, 1.0), (-1.0, 1.0)]:
+            if ((y == false) | (y == true)).all():
+                return cls((false, true), y.shape[1] > 1 and not output and bool(((y == true).sum(1) == 1).all()))
+        return cls()
+
+    @property
+    def name(self) -> str:
+        return "r2" if self.coding is None else "accuracy"
+
+    def terms(self, a: Tensor, y: Tensor, places: Tensor) -> Tensor:
+        """[rows, outputs] of squared misses, or [rows, 1] of 1 for a right row. `places` counts the outputs."""
+        if self.coding is None:
+            return (a - y) ** 2
+        if not self.one_class_a_row:
+            return ((a > sum(self.coding) / 2) == (y == self.coding[1])).to(a.dtype).amin(-1, keepdim=True)
+        chosen, wanted = (
+            torch.where(v == v.amax(-1, keepdim=True), places, torch.inf).amin(-1, keepdim=True) for v in (a, y)
+        )
+        return (chosen == wanted).to(a.dtype)
+
+    def score(self, totals: np.ndarray, y: Tensor, row_weights: Tensor | None) -> np.ndarray:
+        """From each member's totals of `terms`."""
+        targets = y.cpu().numpy().astype(np.float64)
+        counted = np.ones((1, len(y))) if row_weights is None else (row_weights >= 0).cpu().numpy()
+        if self.coding is not None:
+            return totals[:, 0] / counted.sum(1)
+        masks, of_member = (
+            np.unique(np.packbits(counted > 0, 1), axis=0, return_inverse=True)
+            if len(counted) > 1
+            else ([np.packbits(counted[0] > 0)], 0)
+        )
+        own = (targets[np.unpackbits(mask, count=len(y)) > 0] for mask in masks)
+        spread = np.array([np.where(np.ptp(rows, 0) > 0, rows.var(0) * len(rows), np.nan) for rows in own])[of_member]
+        with np.errstate(all="ignore"):
+            varies = np.broadcast_to(spread > 0, totals.shape)
+            return np.where(varies, 1 - totals / spread, 0).sum(1) / varies.sum(1)
 
 
-def sampled(job: Job, examples: Examples) -> Examples:
-    rows = sample_of(job, len(examples.x))
-    return Examples(examples.x[rows].contiguous(), examples.y[rows].contiguous())
+def measure(
+    problem: Problem, engine: str, state: State, weights: Tensor, scoring: Scoring | None = None
+) -> dict[str, np.ndarray]:
+    """For each member with these weights: "loss", its score, and the same with "validation_" before them."""
+    counters, found = state.counters, {}
+    tables = {"": (problem.training, state.row_weights, counters.training_share)}
+    if problem.validation:
+        tables["validation_"] = (problem.validation, state.validation_weights, counters.validation_share)
+    for prefix, (examples, row_weights, share) in tables.items():
+        totals = _totals(problem, engine, scoring, weights, examples, row_weights)
+        for member, alone in ties.by_own_modules(problem, weights, examples.x):
+            own = None if row_weights is None else row_weights[member, None]
+            totals[member] = _totals(alone, "eager", scoring, weights[member, None], examples, own)[0]
+        found[f"{prefix}loss"] = totals[:, 0] * share
+        if scoring:
+            found[prefix + scoring.name] = scoring.score(totals[:, 1:], examples.y, row_weights)
+    return found
 
 
-def sampled_gradient(solo: Solo, method: str) -> dict[str, Tensor]:
-    weights = solo.population.row_weights
-    weights = None if weights is None else weights[0, sample_of(solo.job, solo.job.rows)]
-    return ways.gradient(solo.network, solo.job.loss, *sampled(solo.job, solo.job.training), weights, method)
+def _totals(
+    problem: Problem,
+    engine: str,
+    scoring: Scoring | None,
+    weights: Tensor,
+    examples: Examples,
+    row_weights: Tensor | None,
+) -> np.ndarray:
+    """[members, the summed loss and then the summed terms of the score]"""
+    function = _totals_of_rows(problem, scoring)
+
+    def in_eager_torch(weights: Tensor, examples: Examples, row_weights: Tensor | None) -> np.ndarray:
+        return summed(problem, lambda *given: step.flat(function(*given)), weights, examples, row_weights).numpy()
+
+    def trial_gap() -> float:
+        members = min(len(weights), 3)
+        rows = (
+            Examples(*(part[:_TRIAL_ROWS] for part in examples)),
+            None if row_weights is None else row_weights[:members, :_TRIAL_ROWS],
+        )
+        moved = weights[:members] + 0.01 * noise_like(weights[:members], 0)
+        return gap_beyond_rounding([list(compiled(moved, *rows).T)], lambda w: list(in_eager_torch(w, *rows).T), moved)
+
+    if engine in ("kernel", "compiled", "cuda"):
+        with suppress(NotCompilable):
+            with building:
+                compiled = CompiledTotals(problem, function, scoring, engine == "cuda", row_weights is not None)
+                compiled.program.require_agreement(trial_gap, TOLERANCE[problem.dtype])
+            return compiled(weights, examples, row_weights)
+    return in_eager_torch(weights, examples, row_weights)
 
 
-def class_coding(architecture: Architecture, y: Tensor) -> tuple[float, float] | None:
-    """The (false, true) of targets that stand for classes."""
-    step = architecture.step
-    codings = [(step.false, step.true)] if step else [(0.0, 1.0), (-1.0, 1.0)]
-    return next((coding for coding in codings if ((y == coding[0]) | (y == coding[1])).all()), None)
+def _totals_of_rows(problem: Problem, scoring: Scoring | None) -> Callable[..., list[Tensor]]:
+    output, paired = problem.architecture.output, problem.config.loss.paired_with
+    places = torch.arange(problem.architecture.sizes[-1], dtype=problem.dtype, device=problem.device)
 
+    def totals(s: Tensor, a: Tensor, y: Tensor, row_weights: Tensor | None) -> list[Tensor]:
+        loss = step.summed_loss(problem, s, a, y, row_weights)
+        if scoring is None:
+            return [loss]
+        terms = scoring.terms(paired.value(a) if paired and paired != output else a, y, places.to(a.device))
+        return [loss, (terms if row_weights is None else torch.where(row_weights.unsqueeze(-1) >= 0, terms, 0)).sum(0)]
 
-def score(network: Network, loss: Loss, examples: Examples, coding: tuple[float, float] | None) -> Score:
-    """The share of rows with every output right, or for numbers the outputs' mean R²."""
-    with torch.no_grad():
-        a, y = network.module(examples.x), examples.y
-    return Score(score_name(coding), scores(network.architecture, loss, a, y, coding).item())
-
-
-def score_name(coding: tuple[float, float] | None) -> str:
-    return "r2" if coding is None else "accuracy"
-
-
-def scores(
-    architecture: Architecture,
-    loss: Loss,
-    a: Tensor,
-    y: Tensor,
-    coding: tuple[float, float] | None,
-    counted: Tensor | None = None,
-) -> Tensor:
-    """`score` for outputs a with any leading axes, over the rows that are `counted`: [..., rows]."""
-    if loss.paired_with and loss.paired_with != architecture.output:
-        a = loss.paired_with.value(a)
-
-    def mean(values: Tensor) -> Tensor:
-        values = values.to("cpu", torch.float64)
-        if counted is None:
-            return values.mean(-2, keepdim=True)
-        return (values * counted.unsqueeze(-1)).sum(-2, keepdim=True) / counted.sum(-1)[..., None, None]
-
-    if coding is None:
-        spread = mean((y.cpu() - mean(y)) ** 2)
-        return torch.where(spread > 0, 1 - mean((a - y) ** 2) / spread, torch.nan).nanmean(-1)[..., 0]
-    wanted = y == coding[1]
-    if y.shape[1] > 1 and (wanted.sum(1) == 1).all() and not architecture.step:
-        right = (a.argmax(-1) == y.argmax(-1)).unsqueeze(-1)
-    else:
-        right = ((a > sum(coding) / 2) == wanted).all(-1, keepdim=True)
-    return mean(right)[..., 0, 0]
-
-
-def saturation(network: Network, x: Tensor) -> list[float]:
-    """For each layer, the share of outputs pressed against a bound of the activation, or dead at 0."""
-    linears = [module for module in network.module.modules() if isinstance(module, torch.nn.Linear)]
-    if len(linears) != len(network.architecture.layers):
-        return []
-    parameters = [p.detach() for linear in linears for p in (linear.weight, linear.bias) if p is not None]
-    layers = network.architecture.with_parameters(parameters)
-    shares = []
-    for layer, a in zip(layers, delta.forward(layers, x)[1][1:], strict=True):
-        low, high = layer.activation.bounds
-        margin = _SATURATED * (high - low if high - low < float("inf") else 0)
-        shares.append(((a <= low + margin) | (a >= high - margin)).sum().item() / a.numel())
-    return shares
+    return totals

@@ -1,4 +1,4 @@
-"""Drives runs to their end, side by side, pausing wherever an observer wants to look."""
+"""Drives runs to their end, side by side, pausing wherever an observer wants to see them."""
 
 import math
 import threading
@@ -6,88 +6,100 @@ import warnings
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from retroprop.training.loop import ctrl_c_sets
+import numpy as np
+import torch
+
+from retroprop.training.interruption import ctrl_c_sets
 from retroprop.training.run import Run
-from retroprop.training.solo import Solo
+from retroprop.training.trainer import Trainer
 
 
 class Observer:
-    """Looks at the runs every `every` epochs, and at their end. Their nets then hold the present weights."""
+    """Sees the runs every `every` epochs, and at their end. Their nets then hold the present weights."""
 
     every: int | None = None
 
-    def start(self) -> None:
+    def prepare(self) -> None:
         """Before the engines are built."""
 
-    def tick(self) -> None:
-        """After each stretch, about ten times a second. The nets may be behind."""
+    def start(self) -> None:
+        """Once the engines are built."""
 
-    def look(self) -> None: ...
+    def tick(self) -> None:
+        """After each chunk, about ten times a second. The nets may be behind."""
+
+    def observe(self) -> None: ...
 
     def finish(self) -> None:
         """However the runs ended. The nets hold their final weights."""
 
 
-def drive(solos: Sequence[Solo], observers: Sequence[Observer]) -> None:
+def drive(trainers: Sequence[Trainer], observers: Sequence[Observer]) -> bool:
+    """Returns whether Ctrl-C was pressed."""
     halt = threading.Event()
     try:
-        for observer in observers:
-            observer.start()
-        for solo in solos:
-            solo.start()
-        with ctrl_c_sets(halt):
-            _run(solos, observers, halt)
-    except KeyboardInterrupt:
-        pass  # while compiling, or a second Ctrl-C: the runs end where they last stood
+        try:
+            with ctrl_c_sets(halt):
+                for observer in observers:
+                    observer.prepare()
+                for trainer in trainers:
+                    trainer.start()
+                for observer in observers:
+                    observer.start()
+                _run(trainers, observers, halt)
+        finally:
+            for trainer in trainers:
+                trainer.finish()
+        for trainer in trainers:
+            trainer.conclude()
     finally:
-        for solo in solos:
-            solo.finish()
         for observer in observers:
             observer.finish()
-    for solo in solos:
-        if solo.run.status == "diverged":
-            warnings.warn(solo.run.message, RuntimeWarning, stacklevel=4)
+    for trainer in trainers:
+        if trainer.run.status == "diverged":
+            warnings.warn(trainer.run.message, RuntimeWarning, stacklevel=4)
+    return halt.is_set()
 
 
-def _run(solos: Sequence[Solo], observers: Sequence[Observer], halt: threading.Event) -> None:
+def _run(trainers: Sequence[Trainer], observers: Sequence[Observer], halt: threading.Event) -> None:
     def tick() -> None:
         for observer in observers:
             observer.tick()
 
-    epoch = solos[0].first_epoch
-    while not halt.is_set() and (running := [solo for solo in solos if solo.running]):
-        looks = [(epoch // observer.every + 1) * observer.every for observer in observers if observer.every]
-        epoch = min([*looks, solos[0].last_epoch])
-        for solo in running:
-            while solo.running and solo.run.epochs < epoch and not halt.is_set():
-                solo.advance_to(epoch, halt, tick)
+    epoch = trainers[0].first_epoch
+    while not halt.is_set() and (running := [trainer for trainer in trainers if trainer.running]):
+        pauses = [(epoch // observer.every + 1) * observer.every for observer in observers if observer.every]
+        epoch = min([*pauses, trainers[0].last_epoch])
+        for trainer in running:
+            while trainer.running and trainer.run.epochs < epoch and not halt.is_set():
+                trainer.advance_to(epoch, halt, tick)
+        ended = not any(trainer.running for trainer in trainers)
         for observer in observers:
-            if (
-                observer.every
-                and not halt.is_set()
-                and (epoch % observer.every == 0 or not any(s.running for s in solos))
-            ):
-                observer.look()
+            if observer.every and not halt.is_set() and (epoch % observer.every == 0 or ended):
+                observer.observe()
 
 
-def thinned(epochs: int, looks: int, every: int | None = None) -> int:
-    """An interval, a multiple of `every`, that gives at most this many looks."""
-    return (every or 1) * max(1, math.ceil(epochs / (every or 1) / looks))
+def thinned(epochs: int, most: int, every: int | None = None) -> int:
+    """An interval, a multiple of `every`, that falls at most this many times into the epochs."""
+    return (every or 1) * max(1, math.ceil(epochs / (every or 1) / most))
 
 
 class Callback(Observer):
-    """Shows the run to the user's function, which stops it by returning True."""
+    """Shows each run to the user's function, which stops it by returning True."""
 
-    def __init__(self, solo: Solo, function: Callable[[Run], Any], every: int | None) -> None:
+    def __init__(self, trainers: Sequence[Trainer], function: Callable[[Run], Any], every: int | None) -> None:
         if not callable(function):
             raise ValueError(f"callback must be a function of the run, not {function!r}")
-        self.solo, self.function, self.every = solo, function, every or 1
-        self._seen = solo.first_epoch
+        self.trainers, self.function, self.every = trainers, function, every or 1
+        self._seen = {trainer: trainer.first_epoch for trainer in trainers}
 
-    def look(self) -> None:
-        if self.solo.run.epochs > self._seen:
-            self._seen = self.solo.run.epochs
-            answer = self.function(self.solo.run)
-            if "bool" in str(getattr(answer, "dtype", type(answer))) and answer:
-                self.solo.request_stop()
-            self.solo.adopt_changed_weights()
+    def observe(self) -> None:
+        shown = [trainer for trainer in self.trainers if trainer.run.epochs > self._seen[trainer]]
+        for trainer in shown:
+            self._seen[trainer] = trainer.run.epochs
+            answer = self.function(trainer.run)
+            is_truth_value = isinstance(answer, bool | np.bool_) or getattr(answer, "dtype", None) is torch.bool
+            if is_truth_value and answer:
+                trainer.request_stop()
+        for trainer in shown:  # the runs may share rows and formulas, which any of the calls may have changed
+            trainer.adopt_edits()

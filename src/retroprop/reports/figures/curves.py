@@ -17,24 +17,28 @@ from retroprop.training.run import Run
 def loss_curves(runs: Any, *, title: str = "Loss", ax: Axes | None = None) -> Figure:
     """The losses of a run, of both ways of `rp.compare`, or of a dict of runs by label.
 
-    Each curve is thinner than the one before, so that curves that coincide all show.
+    Each curve is thinner than the one before, so that curves that coincide all show. Beside a validation
+    curve stands the training loss at each epoch's end; otherwise the curve is the running loss.
     """
     if isinstance(runs, Run):
         runs = {runs.recipe.method: runs}
     elif not isinstance(runs, Mapping):
         runs = {"delta rule": runs.delta, "autograd": runs.autograd}
     figure, ax = blank(ax)
+    shown, validated = [], any(run.validation_losses is not None for run in runs.values())
     widths = np.linspace(1.6, 3.6, len(runs))[::-1]
     for (label, run), width, colour, dash in zip(runs.items(), widths, cycle(COLOURS), cycle(DASHES)):
         epochs = np.arange(1, run.epochs + 1)
         marker = "o" if run.epochs == 1 else ""
-        ax.plot(epochs, run.losses, color=colour, linestyle=dash, lw=width, marker=marker, label=label)
+        shown.append(run.losses if run.training_losses is None else run.training_losses)
+        name = f"{label}, running" if run.training_losses is None and validated else label
+        ax.plot(epochs, shown[-1], color=colour, linestyle=dash, lw=width, marker=marker, label=name)
         if run.validation_losses is not None:
             ax.plot(epochs, run.validation_losses, ":", color=colour, lw=width, label=f"{label}, validation")
-    losses = np.concatenate([run.losses for run in runs.values()])
-    if len(losses) and losses.min() > 0 and losses.max() / 10 > losses.min():
+    losses = np.concatenate(shown)
+    if len(losses) and np.nanmin(losses) > 0 and np.nanmax(losses) / 10 > np.nanmin(losses):
         ax.set_yscale("log")
-    ax.set(xlabel="epoch", ylabel="mean loss of a row")
+    ax.set(xlabel="epoch", ylabel="mean loss of a row" if validated else "running loss")
     ax.set_title(title, parse_math=False)
     legend(ax, loc="upper right")
     return figure

@@ -22,9 +22,9 @@ def quantile_bands(curves: pd.DataFrame, axes: list[str]) -> Figure:
         colour = COLOURS[k % len(COLOURS)]
         ax.plot(rows["epoch"], rows[0.5], DASHES[k % len(DASHES)], color=colour, label=label or "median")
         ax.fill_between(rows["epoch"], rows[0.1], rows[0.9], color=colour, alpha=0.15, linewidth=0)
-    title = "Median loss, and the 10th to 90th percentile"
+    title = "Median running loss, and the 10th to 90th percentile"
     title += f" (best {len(shown)} of {len(groups)} settings)" * (len(groups) > len(shown))
-    ax.set(xlabel="epoch", ylabel="loss", title=title, yscale="log" if (curves[0.5] > 0).all() else "linear")
+    ax.set(xlabel="epoch", ylabel="running loss", title=title, yscale="log" if (curves[0.5] > 0).all() else "linear")
     legend(ax)
     return figure
 

@@ -1,29 +1,25 @@
 """What the training loop asks of an engine."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
 
-from retroprop.formulas.batching import Batching
-from retroprop.training.job import Job
-from retroprop.training.population import Population
+from retroprop.training.epochs import Batching
+from retroprop.training.problem import Problem
+from retroprop.training.state import State
+
+HISTORY = ("running_loss", "training_loss", "validation_loss")
 
 
-class Stretch(NamedTuple):
-    """Pieces `first` up to `last`, counted from the start of the stretch's first epoch."""
+class Chunk(NamedTuple):
+    """Micro-batches `first` up to `last`, counted from the start of the chunk's first epoch."""
 
     first: int
     last: int
-    order: np.ndarray  # [epochs, rows], or [1, rows] for all epochs alike
+    order: np.ndarray  # [members, epochs, rows]; one member or one epoch may stand for all
     rate_factors: np.ndarray  # [epochs]
-
-    def epochs(self, pieces: int) -> Iterator[tuple[np.ndarray, float, range]]:
-        """For each epoch of this many pieces: its order of rows, its rate factor and the pieces to train."""
-        for epoch, factor in enumerate(self.rate_factors.tolist()):
-            span = range(0 if epoch else self.first, min(pieces, self.last - epoch * pieces))
-            yield self.order[epoch % len(self.order)], factor, span
+    measured: np.ndarray  # [epochs]: 1 where the training loss must be measured, and else 0
 
 
 class Engine(ABC):
@@ -32,26 +28,26 @@ class Engine(ABC):
     name: str
     batching: Batching
     lanes = 1  # members come and go in groups of this many
-    most_epochs = 2**18  # in one stretch
-    updates_per_second = 1e3  # a cautious guess for one member, which sizes the first stretch
+    micro_batches_per_second = 1e3  # a cautious guess for one member, which sizes the first chunk
 
-    def __init__(self, job: Job) -> None:
-        self.job = job
+    def __init__(self, problem: Problem) -> None:
+        self.problem = problem
 
-    @abstractmethod
-    def load(self, population: Population) -> None: ...
-
-    @abstractmethod
-    def advance(self, stretch: Stretch) -> np.ndarray:
-        """Trains, and closes each epoch whose end it reaches. It may return early once every member has stopped.
-
-        For a single net it returns the loss and the validation loss of each closed epoch: [epochs, 2].
-        """
+    def for_problem(self, problem: Problem) -> "Engine":
+        """An engine that runs this one's very code on other rows."""
+        return type(self)(problem)
 
     @abstractmethod
-    def column(self, name: str) -> np.ndarray:
-        """One entry of each member's ledger, perhaps followed by padding."""
+    def load(self, state: State) -> None: ...
 
     @abstractmethod
-    def store(self) -> Population:
+    def advance(self, chunk: Chunk) -> np.ndarray:
+        """Returns the first member's HISTORY for each epoch that it closed: [epochs, 3]."""
+
+    @abstractmethod
+    def counter(self, name: str) -> np.ndarray:
+        """One of each member's counters, perhaps followed by padding."""
+
+    @abstractmethod
+    def store(self) -> State:
         """The members as they are now, perhaps followed by padding."""

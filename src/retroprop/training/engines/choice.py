@@ -1,86 +1,81 @@
-"""Which engine runs a job."""
+"""Which engine runs a problem."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import NamedTuple
 
-from retroprop.kernel.tracing import NotCompilable
+from retroprop.compiler.graph import NotCompilable
 from retroprop.training.engines.base import Engine
-from retroprop.training.engines.compiled_autograd.building import has_compiler
-from retroprop.training.engines.compiled_autograd.engine import CompiledAutogradEngine
-from retroprop.training.engines.compiled_delta import KernelEngine
-from retroprop.training.engines.levenberg_marquardt import LevenbergMarquardtEngine
-from retroprop.training.engines.random_search import RandomSearchEngine
-from retroprop.training.engines.stepwise import EagerEngine, MatrixEngine
-from retroprop.training.job import LEVENBERG_MARQUARDT, RANDOM_SEARCH, Job
-from retroprop.training.population import Population
+from retroprop.training.engines.compiled.engine import CompiledEngine
+from retroprop.training.engines.compiled.launching import building
+from retroprop.training.engines.compiled.plan import training_plan
+from retroprop.training.engines.eager import EagerEngine
+from retroprop.training.problem import Problem, Search
+from retroprop.training.replay import TOLERANCE, trial_gap
+from retroprop.training.state import State
 
-UPDATES_THAT_REPAY_COMPILING = 100_000
-_MOST_WORK_WORTH_COMPILING = 2**18  # multiply-adds in a batch; beyond it, eager's overhead no longer matters
 _MOST_WEIGHTS_PER_GPU_THREAD = 2048
 
 
 class Choice(NamedTuple):
     engine: Engine
-    note: str | None = None  # why a faster engine was passed over
+    note: str | None = None  # why the compiled engine was passed over
 
 
-def choose_engine(job: Job, sample: Population, requested: str | None, epochs: int) -> Choice:
-    """The delta way's choice never depends on the run's length or the cache, so a call repeats bit for bit."""
-    if job.rule == LEVENBERG_MARQUARDT:
-        return Choice(LevenbergMarquardtEngine(job))
-    if job.rule == RANDOM_SEARCH:
-        return Choice(RandomSearchEngine(job))
-    plain = MatrixEngine if job.method == "delta" else EagerEngine
-    name = engine_name(job, requested, epochs)
-    if name == plain.name:
-        return Choice(plain(job))
+def choose_engine(problem: Problem, state: State) -> Choice:
+    """The choice never depends on the run's length or the cache, so a call repeats bit for bit."""
+    if isinstance(search := problem.config.rule, Search):
+        return Choice(search.engine(problem))
+    if not wants_compiling(problem):
+        return Choice(EagerEngine(problem))
+    requested = problem.config.engine
     try:
-        return Choice(_compiled_engine(name, job, sample))
+        _check_compilable(problem)
+        with building, _naming_own_formulas(problem):
+            weighted = (part is not None for part in (state.row_weights, state.validation_weights))
+            engine = CompiledEngine(problem, training_plan(problem, requested == "cuda", *weighted))
+            engine.program.require_agreement(lambda: trial_gap(engine, state), TOLERANCE[problem.dtype])
+        return Choice(engine)
     except NotCompilable as reason:
         if requested:
-            raise ValueError(f"engine={name!r} cannot run this: {reason}") from reason
-        return Choice(plain(job), f"{reason}; so the slower {plain.name!r} engine runs it")
+            raise ValueError(f"engine={requested!r} cannot run this: {reason}") from reason
+        eager = EagerEngine(problem)
+        return Choice(eager, f"{reason}; so the slower {eager.name!r} engine runs it")
 
 
-def engine_name(job: Job, requested: str | None, epochs: int) -> str:
-    """The engine to try first. It never depends on the number of members."""
-    if requested:
-        return requested
-    on_cpu = job.device.type == "cpu"
-    if job.method == "delta":
-        return "kernel" if on_cpu else "matrix"
-    # An eager update of a typical population costs several of one net's.
-    long = epochs * -(-job.rows // job.batch_rows) * (5 if job.population else 1) >= UPDATES_THAT_REPAY_COMPILING
-    small = job.batch_rows * job.architecture.weight_count <= _MOST_WORK_WORTH_COMPILING
-    if job.population and not job.side_by_side:  # the time goes to the members' matrix products either way
-        return "eager"
-    return "compiled" if on_cpu and long and small and job.padded and not job.module else "eager"
+def wants_compiling(problem: Problem) -> bool:
+    requested = problem.config.engine
+    by_default = problem.device.type == "cpu" and not isinstance(problem.config.rule, Search)
+    return requested not in ("matrix", "eager") if requested else by_default
 
 
-def _compiled_engine(name: str, job: Job, sample: Population) -> Engine:
-    if name == "cuda":
-        return _cuda_engine(job, sample)
-    if job.device.type != "cpu":
-        raise NotCompilable(f"it runs on a CPU, and the net is on {job.device}")
-    if name == "kernel":
-        return KernelEngine(job, sample)
-    if job.module:
-        raise NotCompilable(f"it cannot honour {job.module.obstacle}")
-    if not has_compiler():
-        raise NotCompilable("there is no C++ compiler on the path")
-    return CompiledAutogradEngine(job, sample)
-
-
-def _cuda_engine(job: Job, sample: Population) -> Engine:
-    if not job.population:
+def _check_compilable(problem: Problem) -> None:
+    if problem.module:
+        raise NotCompilable(f"compiled code cannot honour {problem.module.obstacle}")
+    if problem.config.engine != "cuda":
+        if problem.device.type != "cpu":
+            raise NotCompilable(f"it runs on a CPU, and the net is on {problem.device}")
+    elif not problem.population:
         raise NotCompilable("it gives each net one GPU thread, so it serves sweeps only")
-    if job.architecture.weight_count > _MOST_WEIGHTS_PER_GPU_THREAD:
-        raise NotCompilable(f"nets of over {_MOST_WEIGHTS_PER_GPU_THREAD} weights take the matrix form")
-    if job.device.type != "cuda" and os.environ.get("NUMBA_ENABLE_CUDASIM") != "1":
+    elif problem.architecture.weight_count > _MOST_WEIGHTS_PER_GPU_THREAD:
+        raise NotCompilable(f"it takes nets of up to {_MOST_WEIGHTS_PER_GPU_THREAD} weights")
+    elif problem.device.type != "cuda" and os.environ.get("NUMBA_ENABLE_CUDASIM") != "1":
         raise NotCompilable("it needs device='cuda'")
-    if not find_spec("numba_cuda"):
+    elif not find_spec("numba_cuda"):
         raise NotCompilable("it needs numba-cuda, which retroprop's 'cuda' extra installs")
-    engine = KernelEngine(job, sample, cuda=True)
-    engine.name = "cuda"
-    return engine
+
+
+@contextmanager
+def _naming_own_formulas(problem: Problem) -> Iterator[None]:
+    try:
+        yield
+    except NotCompilable as reason:
+        formulas = (
+            *(layer.activation for layer in problem.architecture.layers),
+            problem.config.loss,
+            problem.update_rule,
+        )
+        own = ", ".join(dict.fromkeys(repr(formula) for formula in formulas if not formula.built_in))
+        raise NotCompilable(f"the step{' with ' * bool(own)}{own} is not compiled, as {reason}") from reason

@@ -9,18 +9,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from retroprop.backprop.ways import mode_for
-from retroprop.formulas.stopping import RUNNING, STATUS_NAMES, Ledger
 from retroprop.networks.initialisation import starting_weights
 from retroprop.training.engines.base import Engine
 from retroprop.training.engines.choice import choose_engine
-from retroprop.training.job import Data, Job
-from retroprop.training.loop import Training
-from retroprop.training.population import Population
-from retroprop.training.setup import make_population
-from retroprop.training.sweeps.scoring import score_members
+from retroprop.training.loop import Loop
+from retroprop.training.measures import Scoring, measure
+from retroprop.training.perceptron.ties import reopen_near_ties
+from retroprop.training.problem import Data, Problem
+from retroprop.training.state import CONVERGED, DIVERGED, RUNNING, STATUS_NAMES, STOPPED, Counters, State
 from retroprop.training.threads import torch_on_this_thread
-from retroprop.training.ties import correct_near_ties
+from retroprop.training.trainer import NO_FINITE_VALIDATION_LOSS
 
 STATUSES = (*STATUS_NAMES, "interrupted")
 
@@ -36,7 +34,7 @@ class Outcome(NamedTuple):
     members: np.ndarray
     weights: np.ndarray  # [members, weights]
     columns: dict[str, np.ndarray]
-    curves: np.ndarray  # [the members that have one, curve epochs]
+    curves: np.ndarray  # [the members that have one, curve epochs]: the running loss
     engine: str = ""
     note: str = ""
 
@@ -45,63 +43,79 @@ class Outcome(NamedTuple):
         return not (self.columns["status"] == STATUSES.index("interrupted")).any()
 
 
+class Start(NamedTuple):
+    seeds: np.ndarray
+    init: str
+    scales: np.ndarray
+    given: Tensor | None  # [members or 1, weights], in place of all the above
+    frozen: Tensor | None  # [weights]: the frozen parameters' values, and NaN for the others
+
+
 @dataclass
 class Block:
     members: np.ndarray
-    job: Job
-    engine: str | None
-    settings: Ledger
+    problem: Problem
+    settings: Counters
     data: Data
-    start: tuple[np.ndarray, str, np.ndarray, Tensor | None]  # seeds, init, scale, or given weights
+    start: Start
+    shuffle_seeds: np.ndarray
     curve_epochs: np.ndarray
     has_curve: np.ndarray
-    scored: bool
+    scoring: Scoring | None
 
     def train(self, halt: Halt) -> Outcome:
-        job, epochs = self.job, int(self.curve_epochs[-1])
+        problem = self.problem
         curves = np.full((int(self.has_curve.sum()), len(self.curve_epochs)), np.nan, np.float32)
-        with mode_for(job.method), torch_on_this_thread() if job.on_one_thread else nullcontext():
-            population = make_population(job, self._starting_weights(), self.settings, self.data)
+        on_one_thread = problem.population and problem.device.type == "cpu"  # so that blocks train beside each other
+        with torch.inference_mode(False), torch_on_this_thread() if on_one_thread else nullcontext():
+            state = self.starting_state()
             if halt.is_set():
-                return self._outcome(population, curves, scored=False)
-            engine, note = choose_engine(job, population, self.engine, epochs)
-            training = Training(engine, population)
-            for point, epoch in enumerate(self.curve_epochs.tolist()):
-                training.advance_to(epoch, halt)
-                if not halt.is_set():
+                return self._outcome(state, curves, "")
+            engine, note = choose_engine(problem, state)
+            loop = Loop(engine, state)
+            for point, epoch in enumerate(
+                self.curve_epochs.tolist() if len(curves) else self.curve_epochs[-1:].tolist()
+            ):
+                loop.advance_to(epoch, halt)
+                if len(curves) and not halt.is_set():
                     with np.errstate(over="ignore"):
-                        curves[:, point] = training.column("loss")[self.has_curve]
-            population = training.population()
-            self._train_past_near_ties(engine, population, halt)
-            outcome = self._outcome(population, curves, self.scored and not halt.is_set())
-        return outcome._replace(engine=engine.name, note=note or "")
+                        curves[:, point] = loop.counter("running_loss")[self.has_curve]
+            self._train_past_near_ties(engine, state := loop.state(), halt)
+            outcome = self._outcome(state, curves, engine.name)
+        return outcome._replace(note=note or outcome.note)
 
-    def _train_past_near_ties(self, engine: Engine, population: Population, halt: Halt) -> None:
-        while len(reopened := correct_near_ties(self.job, population)):
-            epochs = population.column("epochs")[reopened].astype(int)
-            for epoch in np.unique(epochs).tolist():
-                training = Training(engine, population.take(members := reopened[epochs == epoch]), epoch)
-                training.advance_to(int(self.curve_epochs[-1]), halt)
-                population.put(members, training.population())
-
-    def _starting_weights(self) -> Tensor:
-        seeds, init, scale, given = self.start
+    def starting_state(self) -> State:
+        seeds, init, scales, given, frozen = self.start
         if given is None:
-            return starting_weights(self.job.architecture, seeds, init, scale).to(self.job.training.x)
-        return (given * torch.from_numpy(scale)[:, None]).to(self.job.training.x)
+            given = starting_weights(self.problem.architecture, seeds, init, scales)
+            given = given if frozen is None else torch.where(frozen.isnan(), given, frozen)
+        weights = given.expand(len(self.members), -1).to(self.problem.training.x, copy=True)
+        return self.problem.starting_state(weights, self.data, self.settings, self.shuffle_seeds)
 
-    def _outcome(self, population: Population, curves: np.ndarray, scored: bool) -> Outcome:
-        ledger = Ledger(*population.ledger.numpy().T)
-        cut_short = (ledger.status == RUNNING) & (ledger.epochs < self.curve_epochs[-1])
-        columns = {
-            "status": np.where(cut_short, STATUSES.index("interrupted"), ledger.status).astype(np.int8),
-            "epochs": ledger.epochs.astype(np.int64),
-            "loss": ledger.loss.copy(),
-        }
+    def _train_past_near_ties(self, engine: Engine, state: State, halt: Halt) -> None:
+        while len(reopened := reopen_near_ties(self.problem, state)):
+            epochs = state.counters.epochs[reopened].astype(int)
+            for epoch in np.unique(epochs).tolist():
+                loop = Loop(engine, state.take(members := reopened[epochs == epoch]), epoch)
+                loop.advance_to(int(self.curve_epochs[-1]), halt)
+                state.put(members, loop.state())
+
+    def _outcome(self, state: State, curves: np.ndarray, engine: str) -> Outcome:
+        counters, note = state.counters, ""
+        status = counters.status.copy()
+        cut_short = (status == RUNNING) & (counters.epochs < self.curve_epochs[-1])
+        columns = {"epochs": counters.epochs.astype(np.int64), "loss": np.full(len(state), np.nan)}
+        if not cut_short.all():
+            measured = measure(self.problem, engine, state, state.kept, self.scoring)
+            columns |= {name: np.where(cut_short, np.nan, values) for name, values in measured.items()}
+            status[(status == RUNNING) & (counters.epochs > 0) & (columns["loss"] <= counters.target_loss)] = CONVERGED
         if self.data.validates:
-            restored = (ledger.keeps_best > 0) & (ledger.best_epoch > 0)
-            columns["validation_loss"] = np.where(restored, ledger.best_loss, ledger.validation_loss)
-            columns["best_epoch"] = ledger.best_epoch.astype(np.int64)
-        if scored:
-            columns |= score_members(self.job, self.data, population.kept)
-        return Outcome(self.members, population.kept.cpu().contiguous().numpy(), columns, curves)
+            columns["best_epoch"] = counters.best_epoch.astype(np.int64)
+            unwatched = (counters.keeps_best > 0) & (counters.best_epoch == 0) & (counters.epochs > 0) & ~cut_short
+            if (unwatched := unwatched & np.isin(status, (RUNNING, STOPPED))).any():
+                status[unwatched], note = (
+                    DIVERGED,
+                    f"for some members, which count as diverged, {NO_FINITE_VALIDATION_LOSS}",
+                )
+        columns["status"] = np.where(cut_short, STATUSES.index("interrupted"), status).astype(np.int8)
+        return Outcome(self.members, state.kept.cpu().contiguous().numpy(), columns, curves, engine, note)

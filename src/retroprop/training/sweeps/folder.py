@@ -2,85 +2,121 @@
 
 import hashlib
 import json
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
+from typing import Any
 
 import numpy as np
-import safetensors.numpy
 import torch
 
+from retroprop import checksummed
 from retroprop.files import write_atomically
 from retroprop.formulas.schedules import rate_factors
-from retroprop.formulas.updates import Settings, UpdateRule
-from retroprop.training.job import Job
+from retroprop.training import step
+from retroprop.training.sweeps import version_1
 from retroprop.training.sweeps.blocks import Outcome
 from retroprop.training.sweeps.grid import Grid
 
-_VERSION = 1
+_MANIFEST = "sweep.json"
 _ARRAYS = ("members", "weights", "curves")
+
+
+def began_in_version_1(path: str | Path) -> bool:
+    """Its members then share one order of rows, unless the call says otherwise."""
+    return _version_1_fingerprint(_manifest(Path(path).expanduser())) is not None
 
 
 class BlockFolder:
     def __init__(self, path: str | Path, grid: Grid) -> None:
-        self.path = Path(path).expanduser()
+        self.path, self.grid = Path(path).expanduser(), grid
+        self.notes: set[str] = set()
         self.path.mkdir(parents=True, exist_ok=True)
-        manifest = self.path / "sweep.json"
-        content = json.dumps({"format": "retroprop sweep", "version": _VERSION, "fingerprint": _fingerprint(grid)})
-        if not manifest.exists():
-            write_atomically(manifest, content.encode())
-        elif manifest.read_bytes() != content.encode():
+        self._fingerprint, stored = _fingerprint(grid), _manifest(self.path)
+        self._older = _version_1_fingerprint(stored)
+        own = _digest(*version_1.facts(grid)) if stored.get("version") == 1 else self._fingerprint
+        if stored and stored["fingerprint"] != own:
             raise ValueError(
-                f"{str(self.path)!r} holds a different sweep, with other data or options; use a new folder"
+                f"{str(self.path)!r} holds a different sweep, with other data, options or formulas; use a new folder"
             )
-        self._prefix = f"block-{json.loads(content)['fingerprint'][:8]}"
+        if stored.get("version") != checksummed.VERSION:
+            manifest = {"format": "retroprop sweep", "version": checksummed.VERSION, "fingerprint": self._fingerprint}
+            write_atomically(self.path / _MANIFEST, json.dumps(manifest | {"version_1": self._older}).encode())
 
     def outcomes(self) -> Iterator[Outcome]:
-        """The finished blocks, of whatever size they were cut to."""
-        for path in sorted(self.path.glob(f"{self._prefix}-*.safetensors")):
-            try:
-                with safetensors.safe_open(path, "np") as file:
-                    arrays, facts = {key: file.get_tensor(key) for key in file.keys()}, file.metadata()  # noqa: SIM118
-            except safetensors.SafetensorError:  # a damaged block is simply trained again
-                continue
-            members, weights, curves = (arrays.pop(name) for name in _ARRAYS)
-            yield Outcome(members, weights, arrays, curves, facts["engine"], facts["note"])
+        """The finished blocks, of whatever size they were cut to. A damaged one is left to be trained again."""
+        seen = np.zeros(len(self.grid), bool)
+        for fingerprint, read in ((self._fingerprint, self._read), (self._older, self._read_older)):
+            for path in sorted(self.path.glob(f"block-{fingerprint[:8]}-*.safetensors")) if fingerprint else ():
+                try:
+                    outcome = read(path, seen)
+                except ValueError as error:
+                    self.notes.add(f"{error}; its members were trained again")
+                    continue
+                if len(outcome.members):
+                    seen[outcome.members] = True
+                    yield outcome
+
+    def _read(self, path: Path, _: np.ndarray) -> Outcome:
+        header, arrays = checksummed.read(path)
+        if header.get("fingerprint") != self._fingerprint:
+            raise ValueError(f"{str(path)!r} belongs to another sweep")
+        members, weights, curves = (arrays.pop(name) for name in _ARRAYS)
+        return Outcome(members, weights, arrays, curves, header["engine"], header["note"])
+
+    def _read_older(self, path: Path, seen: np.ndarray) -> Outcome:
+        return version_1.read_block(path, self.grid, seen)
 
     def save(self, outcome: Outcome) -> None:
-        arrays = {name: np.ascontiguousarray(values) for name, values in outcome.columns.items()}
-        arrays |= {name: getattr(outcome, name) for name in _ARRAYS}
-        content = safetensors.numpy.save(arrays, {"engine": outcome.engine, "note": outcome.note})
-        write_atomically(self.path / f"{self._prefix}-{outcome.members[0]}-{outcome.members[-1]}.safetensors", content)
+        name = f"block-{self._fingerprint[:8]}-{outcome.members[0]}-{outcome.members[-1]}.safetensors"
+        header = {"kind": "block", "fingerprint": self._fingerprint, "engine": outcome.engine, "note": outcome.note}
+        checksummed.write(self.path / name, header, outcome.columns | {key: getattr(outcome, key) for key in _ARRAYS})
+
+
+def _manifest(folder: Path) -> dict[str, Any]:
+    if not (path := folder / _MANIFEST).exists():
+        return {}
+    try:
+        stored = json.loads(path.read_bytes())
+        is_newer, _ = stored["version"] > checksummed.VERSION, stored["fingerprint"]
+    except (ValueError, LookupError, TypeError):
+        raise ValueError(f"{str(path)!r} is damaged, or is not a sweep's; delete it, or use a new folder") from None
+    if is_newer:
+        raise ValueError(
+            f"{str(path)!r} has format version {stored['version']}, newer than this retroprop's; upgrade it"
+        )
+    return stored
+
+
+def _version_1_fingerprint(manifest: dict[str, Any]) -> str | None:
+    return manifest["fingerprint"] if manifest.get("version") == 1 else manifest.get("version_1")
 
 
 def _fingerprint(grid: Grid) -> str:
-    digest = hashlib.sha256(repr((grid.init, grid.replicates.size)).encode())
+    facts: list[Any] = [(grid.init, grid.replicates.size)]
     arrays = [*grid.replicates[1:], *grid.data.training, *(grid.data.validation or ())]
     for setting in grid.settings:
-        recipe = setting.recipe
-        facts = (recipe.epochs, recipe.batch_size, recipe.shuffle, recipe.shuffle_seed, recipe.engine)
-        digest.update(repr((setting.labels, facts, tuple(recipe.settings()))).encode())
-    for job, *_ in grid.kinds:
-        digest.update(repr((job.architecture, job.loss, job.rule, job.device.type)).encode())
-        arrays += [
-            rate_factors(job.schedule, range(int(grid.curve_epochs[-1]) if job.schedule else 0)),
-            *_behaviour(job),
+        names = ("epochs", "batch_size", "shuffle", "engine", "patience", "target_loss")
+        facts.append((setting.labels, [getattr(setting.config, name) for name in names]))
+    for problem, config, _, frozen in grid.kinds:
+        layers = [
+            (*problem.architecture.sizes, *problem.trainable),
+            *(layer.has_bias for layer in problem.architecture.layers),
         ]
+        formulas = (*(layer.activation for layer in problem.architecture.layers), config.loss, config.rule)
+        names = tuple(formula.name for formula in formulas)
+        facts.append((layers, names, problem.architecture.step, problem.device.type, step.own_formulas(problem)))
+        arrays += [
+            frozen,
+            rate_factors(config.schedule, range(config.epochs if config.schedule else 0)).astype(np.float32),
+        ]
+    return _digest(facts, arrays)
+
+
+def _digest(facts: Iterable[Any], arrays: Iterable[Any]) -> str:
+    digest = hashlib.sha256("".join(map(repr, facts)).encode())
     for array in arrays:
         values = np.ascontiguousarray(
             array.cpu() if isinstance(array, torch.Tensor) else [] if array is None else array
         )
         digest.update(repr((values.shape, values.dtype.str)).encode() + values.tobytes())
     return digest.hexdigest()
-
-
-def _behaviour(job: Job) -> list[torch.Tensor]:
-    """What the formulas give at a few points, since an edited formula often keeps its name."""
-    s = torch.linspace(-6, 6, 24, dtype=torch.float64)[None]
-    y, values = torch.linspace(0, 1, 24, dtype=torch.float64)[None], []
-    for layer in job.architecture.layers:
-        values.append(a := layer.activation.value(s))
-        values += [layer.activation.pass_back(s, a, y)] if job.method == "delta" else []
-    values += [job.loss.value(y.flip(1), y)] + ([job.loss.slope(y.flip(1), y)] if job.method == "delta" else [])
-    if isinstance(job.rule, UpdateRule):
-        values += job.rule.apply(s, y - 0.5, Settings(*y[0, 1:5]), *[y] * job.rule.memory)
-    return [torch.as_tensor(value).float() for value in values]  # float32 hides another CPU's last bits

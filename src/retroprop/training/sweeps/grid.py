@@ -11,15 +11,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from retroprop.formulas.stopping import Ledger
-from retroprop.training.engines.choice import engine_name
-from retroprop.training.engines.compiled_autograd.building import has_compiler
-from retroprop.training.engines.compiled_autograd.engine import compiled_members
-from retroprop.training.engines.stepwise import MEMBERS_PER_GROUP
-from retroprop.training.engines.tensors import piece_limit
-from retroprop.training.job import Data, Job
-from retroprop.training.recipe import Recipe
-from retroprop.training.sweeps.blocks import Block
+from retroprop.compiler.layout import ceil_div
+from retroprop.training.config import Config
+from retroprop.training.engines.choice import wants_compiling
+from retroprop.training.engines.compiled.plan import is_narrow
+from retroprop.training.engines.eager import rows_at_once
+from retroprop.training.measures import Scoring
+from retroprop.training.problem import Data, Problem
+from retroprop.training.state import Counters
+from retroprop.training.sweeps.blocks import Block, Start
 
 NUMBER_AXES = ("lr", "momentum", "weight_decay", "init_scale")
 _CURVE_POINTS = 32
@@ -32,15 +32,15 @@ _TORCH_BLOCK_NUMBERS = 2**21  # more, since each of torch's operations takes lon
 class Setting(NamedTuple):
     """One combination of the axes' values."""
 
-    job: Job  # shared by all the settings that one compiled kernel can serve
-    recipe: Recipe
+    problem: Problem  # shared by all the settings that one kernel can serve
+    config: Config
     labels: dict[str, Any]  # its value on each axis, as the table shows it
+    frozen: Tensor | None = None  # the values of a module's frozen parameters, and NaN for the others
 
     @property
-    def engine(self) -> str:
-        """The one that will most likely run it."""
-        name = engine_name(self.job, self.recipe.engine, self.recipe.epochs)
-        return "eager" if name == "compiled" and not has_compiler() else name
+    def frees_the_interpreter(self) -> bool:
+        """Otherwise threads would only take turns."""
+        return self.problem.population and self.problem.device.type == "cpu"
 
 
 class Replicates(NamedTuple):
@@ -48,6 +48,7 @@ class Replicates(NamedTuple):
 
     size: int
     seeds: np.ndarray
+    shuffle_seeds: np.ndarray
     starts: Tensor | None = None
     row_weights: Tensor | None = None
     held_out: Tensor | None = None
@@ -68,12 +69,16 @@ class Grid:
 
     @cached_property
     def kinds(self) -> list[Setting]:
-        """One setting for each job."""
-        return list({id(setting.job): setting for setting in self.settings}.values())
+        """One setting for each problem."""
+        return list({id(setting.problem): setting for setting in self.settings}.values())
+
+    @cached_property
+    def scorings(self) -> dict[Problem, Scoring | None]:
+        return {kind.problem: Scoring.of(kind.problem) if self.scored else None for kind in self.kinds}
 
     @cached_property
     def curve_epochs(self) -> np.ndarray:
-        epochs = self.settings[0].recipe.epochs
+        epochs = self.settings[0].config.epochs
         return np.unique(np.linspace(min(1, epochs), epochs, _CURVE_POINTS).round().astype(np.int64))
 
     def has_curve(self, members: np.ndarray) -> np.ndarray:
@@ -85,7 +90,7 @@ class Grid:
     def members_of_blocks(self) -> Iterator[np.ndarray]:
         groups: dict[int, list[int]] = {}
         for number, setting in enumerate(self.settings):
-            groups.setdefault(id(setting.job), []).append(number)
+            groups.setdefault(id(setting.problem), []).append(number)
         for numbers in map(np.array, groups.values()):
             total = len(numbers) * self.replicates.size
             size = self._block_size(self.settings[numbers[0]], total)
@@ -94,62 +99,58 @@ class Grid:
                 yield numbers[place] * self.replicates.size + replicate
 
     def block(self, members: np.ndarray, has_curve: np.ndarray | None = None) -> Block:
-        """These members, which must share a job, with all that a worker needs to train them."""
+        """These members, which must share a problem, with all that a worker needs to train them."""
         numbers, replicates = np.divmod(members, self.replicates.size)
         distinct, places = np.unique(numbers, return_inverse=True)
         chosen = [self.settings[number] for number in distinct]
         own = {name: np.array([setting.labels[name] for setting in chosen])[places] for name in NUMBER_AXES}
         init_scale = own.pop("init_scale")
-        seeds, starts, row_weights, held_out = (_pick(part, replicates) for part in self.replicates[1:])
-        settings: Ledger = chosen[0].recipe.settings()._replace(**own)
+        seeds, shuffle_seeds, starts, row_weights, held_out = (_pick(part, replicates) for part in self.replicates[1:])
+        problem, config, _, frozen = chosen[0]
+        data = self.data._replace(training=problem.training, row_weights=row_weights, held_out=held_out)
         return Block(
             members,
-            chosen[0].job,
-            chosen[0].recipe.engine,
-            settings,
-            self.data._replace(training=chosen[0].job.training, row_weights=row_weights, held_out=held_out),
-            (np.broadcast_to(seeds, len(members)), self.init, init_scale, starts),
+            problem,
+            config.settings(data.validates)._replace(**own),
+            data,
+            Start(np.broadcast_to(seeds, len(members)), self.init, init_scale, starts, frozen),
+            shuffle_seeds,
             self.curve_epochs,
             self.has_curve(members) if has_curve is None else has_curve,
-            self.scored,
+            self.scorings[problem],
         )
 
     def _block_size(self, setting: Setting, total: int) -> int:
-        job, recipe = setting.job, setting.recipe
-        if not job.population:
+        problem = setting.problem
+        if not problem.population:
             return 1
-        weights = job.architecture.weight_count
+        weights = problem.architecture.weight_count
         weighted = self.replicates.row_weights is not None or self.replicates.held_out is not None
-        numbers = weights * (2 + job.rule.memory) + 2 * len(Ledger._fields) + 2 * job.rows * weighted
-        if setting.engine == "compiled":
-            return compiled_members(job)
-        if setting.engine != "kernel":
-            numbers += _working_numbers(job)
-            if job.device.type != "cpu":
+        numbers = weights * (2 + problem.config.rule.memory) + 2 * len(Counters._fields)
+        numbers += 2 * problem.rows * (weighted + (problem.own_orders and problem.shuffles))
+        if problem.device.type != "cpu" or not wants_compiling(problem):
+            # What torch holds for one member during a pass.
+            numbers += 3 * sum(problem.architecture.sizes) * min(rows_at_once(problem), problem.rows)
+            if problem.device.type != "cpu":
                 return max(64, 2**27 // numbers // 64 * 64)
             # Threads take turns to start torch's operations, so only long ones gain from them.
-            alone = total * numbers <= _TORCH_BLOCK_NUMBERS // 2
-            return total if alone else _even_share(total, _TORCH_BLOCK_NUMBERS // numbers, MEMBERS_PER_GROUP)
-        lanes = 64 if job.side_by_side else 1
-        size = _BLOCK_WORK // max(1, (weights + 30) * job.rows * recipe.epochs)
+            return (
+                total
+                if total * numbers <= _TORCH_BLOCK_NUMBERS
+                else _even_share(total, _TORCH_BLOCK_NUMBERS // numbers, 1)
+            )
+        lanes = 64 if is_narrow(problem) else 1
+        size = _BLOCK_WORK // max(1, (weights + 30) * problem.rows * setting.config.epochs)
         if lanes > 1:  # room to pack the running members together as others stop
             size = max(size, min(total // 16, 8 * lanes))
         return _even_share(total, min(size, _BLOCK_NUMBERS // numbers), lanes)
 
 
-def _working_numbers(job: Job) -> int:
-    """What torch holds for one member during a pass. Validation is brief, so it may take several times more."""
-    architecture, limit = job.architecture, piece_limit(job)
-    per_row = architecture.weight_count if job.writes_out_products else 3 * sum(architecture.sizes[1:])
-    validated_rows = min(limit, len(job.validation.x)) if job.validation else 0
-    return per_row * max(min(limit, job.batch_rows), validated_rows // 16)
-
-
 def _even_share(total: int, most: int, lanes: int) -> int:
     """The size of blocks that keep all cores busy to the end."""
     cores = joblib.cpu_count()
-    rounds = -(-total // (cores * max(most, 1)))
-    return -(-total // (cores * rounds * lanes)) * lanes
+    rounds = ceil_div(total, cores * max(most, 1))
+    return ceil_div(total, cores * rounds * lanes) * lanes
 
 
 def _pick(part: Any, replicates: np.ndarray) -> Any:
@@ -160,4 +161,4 @@ def _pick(part: Any, replicates: np.ndarray) -> Any:
 
 def bytes_needed(settings: Sequence[Setting], replicates: int) -> int:
     """For every member's final weights, and its row of the table."""
-    return replicates * sum(s.job.architecture.weight_count * s.job.dtype.itemsize + 120 for s in settings)
+    return replicates * sum(s.problem.architecture.weight_count * s.problem.dtype.itemsize + 130 for s in settings)

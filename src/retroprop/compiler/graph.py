@@ -1,0 +1,101 @@
+"""The graph: elementwise operations and reductions over whole tensors.
+
+A node has no order in memory, and no axis of size 1. An edge says along which of its reader's axes a node
+runs. So transposing, broadcasting and squeezing leave no trace, and a matrix product is one reduction.
+"""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+ROWS = -1  # the size of the one axis that is known only when the kernel runs
+LEAVES = ("input", "constant")
+
+
+class NotCompilable(Exception):
+    """The compiler cannot do this as torch does; the message says what."""
+
+
+class Name(NamedTuple):
+    """Of an input or an output. Those of one `slot` have one shape, and share one order in memory."""
+
+    text: str
+    slot: int | None = None
+
+
+class Edge(NamedTuple):
+    node: "Node"
+    axes: tuple[int, ...]  # for each of the node's axes, the reader's axis
+
+
+@dataclass(frozen=True, eq=False)
+class Node:
+    """A reduction ("sum", "dot", "amax" or "amin") has the further axes `reduced`, numbered after its own.
+
+    The `detail` of an "input" or a "store" is its name, and that of a "constant" is its number.
+    """
+
+    operation: str
+    kind: str
+    shape: tuple[int, ...] = ()
+    operands: tuple[Edge, ...] = ()
+    reduced: tuple[int, ...] = ()
+    detail: Any = None
+
+    @property
+    def whole(self) -> Edge:
+        """The edge by which a reader of the same shape takes it."""
+        return Edge(self, tuple(range(len(self.shape))))
+
+
+@dataclass(eq=False)
+class Graph:
+    """Its stores all take effect at its end. `captured` holds the values of the inputs that it brings along."""
+
+    stores: list[Node]
+    captured: dict[Name, Tensor] = field(default_factory=dict)
+
+    @cached_property
+    def nodes(self) -> list[Node]:
+        return in_order(self.stores)
+
+    @cached_property
+    def readers(self) -> dict[Node, list[tuple[Node, Edge]]]:
+        readers: dict[Node, list[tuple[Node, Edge]]] = {node: [] for node in self.nodes}
+        for node in self.nodes:
+            for edge in node.operands:
+                readers[edge.node].append((node, edge))
+        return readers
+
+    @cached_property
+    def text(self) -> str:
+        """Graphs with the same text compute the same thing from their inputs."""
+        numbers = {node: number for number, node in enumerate(self.nodes)}
+        return "\n".join(
+            f"{n.operation} {n.kind} {n.shape} {n.reduced} {n.detail!r} {[(numbers[e.node], e.axes) for e in n.operands]}"
+            for n in self.nodes
+        )
+
+    @cached_property
+    def after_rows(self) -> set[Node]:
+        """The nodes that need a sum over the rows."""
+        found: set[Node] = set()
+        for node in self.nodes:
+            if ROWS in node.reduced or any(edge.node in found for edge in node.operands):
+                found.add(node)
+        return found
+
+
+def in_order(last: Iterable[Node]) -> list[Node]:
+    """These nodes and all that they need, each after its operands. It does not recurse, since nets may be deep."""
+    done: dict[Node, None] = {}
+    waiting = list(last)[::-1]
+    while waiting:
+        if missing := [edge.node for edge in waiting[-1].operands if edge.node not in done]:
+            waiting += missing[::-1]
+        else:
+            done[waiting.pop()] = None
+    return list(done)

@@ -1,0 +1,267 @@
+"""Runs a function on made-up tensors, and records the operations that reach torch's dispatcher as a graph.
+
+The dispatcher lies below autograd, so a backward pass is recorded like any other code. A mode belongs to its
+thread and patches nothing, so threads can trace side by side.
+"""
+
+import inspect
+import math
+from collections import Counter
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from itertools import count, islice
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._decomp import decomposition_table
+from torch.overrides import TorchFunctionMode
+from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils.weak import WeakTensorKeyDictionary
+
+from retroprop.compiler import operations
+from retroprop.compiler.graph import ROWS, Edge, Graph, Name, Node, NotCompilable, in_order
+from retroprop.compiler.traced import Builder, Flat, Shape, Traced, part_by_part
+from retroprop.compiler.values import BYTES, COMPARISONS, FLOATS
+
+Inputs = Mapping[Name, tuple[Shape, torch.dtype]]
+Function = Callable[[dict[Name, Tensor]], Mapping[Name, Tensor]]
+
+READS_VALUES = ("item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__", "__dlpack__")
+_PLAIN_NUMBERS = (0, 0.5, 1, 2, math.inf)  # and their negatives; other numbers are data, and change no code
+
+
+class DispatchMode(TorchDispatchMode):
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or the first use would import torch's own compiler, which takes seconds
+
+
+def trace(function: Function, inputs: Inputs, label: str = "") -> Graph:
+    """The graph of `function`, whose results are stored under their names. A size may be ROWS.
+
+    It is traced twice, on other values and numbers of rows. Whatever depends on those, or on an earlier call,
+    makes the two graphs differ.
+    """
+    sizes = [math.prod(size for size in shape if size != ROWS) for shape, _ in inputs.values()]
+    taken = {size for shape, _ in inputs.values() for size in shape} | {*sizes, *_sums_by_name(inputs, sizes)}
+    first, second = (
+        _record(function, inputs, rows, label) for rows in islice((n for n in count(5) if n not in taken), 2)
+    )
+    if any(node.shape.count(ROWS) + node.reduced.count(ROWS) > 1 for node in first.nodes) or any(
+        ROWS in node.shape + node.reduced and any(edge.node in first.after_rows for edge in node.operands)
+        for node in first.nodes
+    ):
+        raise NotCompilable("it mixes the rows of a batch")
+    if first.text != second.text or not all(map(_same, first.captured.values(), second.captured.values())):
+        raise NotCompilable("it depends on the number of rows, or changes from call to call")
+    return first
+
+
+def _sums_by_name(inputs: Inputs, sizes: list[int]) -> list[int]:
+    """The lengths that the inputs of one name have when they are laid end to end."""
+    sums: Counter[str] = Counter()
+    for name, size in zip(inputs, sizes, strict=True):
+        sums[name.text] += size
+    return list(sums.values())
+
+
+def _same(a: Tensor, b: Tensor) -> bool:
+    return a.numpy().tobytes() == b.numpy().tobytes()
+
+
+def _record(function: Function, inputs: Inputs, rows: int, label: str) -> Graph:
+    recorder = _Recorder(rows, label)
+    with torch.inference_mode(False), torch.no_grad():
+        given = {name: recorder.example(name, *form) for name, form in inputs.items()}
+        try:
+            with _ValuesHidden(recorder), recorder:
+                results = {name: recorder.traced(tensor) for name, tensor in function(given).items()}
+        except NotCompilable:
+            raise
+        except Exception as error:  # a user's formula may fail on made-up numbers in any way
+            raise NotCompilable(f"it fails on made-up numbers ({error!r:.200})") from error
+    stores = []
+    for name, result in results.items():
+        if isinstance(result, Flat):
+            raise NotCompilable("it joins tensors")
+        store = (result.to(_kind(inputs[name][1])) if name in inputs else result).stored_as(name)
+        if store.operands[0].node.detail != name or store.operands[0].axes != store.whole.axes:
+            stores.append(store)
+    return recorder.graph(stores)
+
+
+def _kind(dtype: torch.dtype) -> str:
+    if (kind := str(dtype).removeprefix("torch.")) not in BYTES:
+        raise NotCompilable(f"it has no {dtype}")
+    return kind
+
+
+class _ValuesHidden(TorchFunctionMode):
+    """Some ways to read a tensor's values go past the dispatcher."""
+
+    def __init__(self, recorder: "_Recorder") -> None:
+        super().__init__()
+        self.recorder = recorder
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if getattr(func, "__name__", "") in READS_VALUES and not self.recorder.is_fixed(args[0]):
+            raise NotCompilable("its control flow, or a Python number in it, depends on a tensor's values")
+        return func(*args, **(kwargs or {}))
+
+
+class _Recorder(DispatchMode):
+    def __init__(self, rows: int, label: str) -> None:
+        super().__init__()
+        self.rows, self.label, self.builder = rows, label, Builder()
+        self._generator = torch.Generator().manual_seed(rows)
+        self._traced = WeakTensorKeyDictionary()  # a tensor's stand-in, and its memory's count of writes by then
+        self._writes: Counter[int] = Counter()
+        self._borrowed: dict[int, Tensor] = {}  # the inputs and the captured tensors, by their memory
+        self._captured: dict[Name, Tensor] = {}
+
+    def example(self, name: Name, shape: Shape, dtype: torch.dtype) -> Tensor:
+        sizes = [self.rows if size == ROWS else size for size in shape]
+        values = torch.rand(sizes, generator=self._generator, dtype=torch.float32, device="cpu")
+        tensor = (values if dtype.is_floating_point else values > 0.5).to(dtype)
+        self._borrowed[_memory(tensor)] = tensor
+        self._bind(tensor, self.builder.input(name, _kind(dtype), shape))
+        return tensor
+
+    def _bind(self, tensor: Tensor, value: Traced | Flat) -> None:
+        self._traced[tensor] = value, self._writes[_memory(tensor)]
+
+    def traced(self, tensor: Tensor) -> Traced | Flat:
+        if tensor not in self._traced:
+            self._capture(tensor)
+        value, writes = self._traced[tensor]
+        if writes != self._writes[_memory(tensor)]:
+            raise NotCompilable("it changes a tensor in place through another view of it")
+        return value
+
+    def is_fixed(self, tensor: Tensor) -> bool:
+        """Whether it comes from constants and captured tensors alone."""
+        if tensor not in self._traced:
+            return True
+        nodes = in_order(part.node for part in Flat.of(self.traced(tensor)).parts)
+        return all(node.detail in self._captured for node in nodes if node.operation == "input")
+
+    def _capture(self, tensor: Tensor) -> None:
+        """A tensor from outside the function. The graph takes a copy as an input, in float64."""
+        kind, name = _kind(tensor.dtype), Name(f"{self.label} tensor {len(self._captured)}")
+        with torch._C._DisableTorchDispatch():
+            self._captured[name] = copy = tensor.detach().to("cpu", copy=True).double()
+            if kind == "int64" and (copy.abs() >= 2**53).any():
+                raise NotCompilable("it captures a whole number of over 53 bits")
+        self._borrowed[_memory(tensor)] = tensor
+        self._bind(tensor, self.builder.input(name, "float64", tuple(tensor.shape)).to(kind))
+
+    def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        name, kwargs = func.overloadpacket.__name__, kwargs or {}
+        if torch.Tag.nondeterministic_seeded in func.tags:  # before it runs, so that it draws nothing
+            raise NotCompilable("it draws random numbers")
+        if name == "_local_scalar_dense" and self.is_fixed(args[0]):
+            return func(*args)
+        if name in operations.DECOMPOSED and func in decomposition_table:
+            with self:
+                return inspect.unwrap(decomposition_table[func])(*args, **kwargs)
+        in_place = name.endswith("_")
+        if "out" in kwargs or (in_place and self._is_borrowed(args[0])):
+            raise NotCompilable(f"it changes a tensor from outside itself, by {name}()")
+        name = name.removesuffix("_")
+        if not any(name in table for table in _TABLES):
+            raise NotCompilable(f"it has no version of {name}()")
+        operands, keywords = self._stand_ins(args), {key: self._stand_ins(value) for key, value in kwargs.items()}
+        result = func(*args, **kwargs)
+        try:
+            values = self._lower(name, args, operands, keywords, result)
+        except (TypeError, AttributeError) as error:  # a form of the operation that its table entry does not take
+            raise NotCompilable(f"it has no version of {name}() for these arguments") from error
+        if in_place:
+            self._writes[_memory(result)] += 1
+        for tensor, value in zip(
+            *(([result], [values]) if isinstance(result, Tensor) else (result, values)), strict=True
+        ):
+            self._bind(tensor, value)
+        return result
+
+    def _is_borrowed(self, tensor: Tensor) -> bool:
+        return tensor not in self._traced or _memory(tensor) in self._borrowed
+
+    def _stand_ins(self, argument: Any) -> Any:
+        if isinstance(argument, list | tuple):
+            return [self._stand_ins(item) for item in argument]
+        return self.traced(argument) if isinstance(argument, Tensor) else argument
+
+    def _shape(self, tensor: Tensor) -> Shape:
+        if not tensor.numel():
+            raise NotCompilable("it makes an empty tensor")
+        return tuple(ROWS if size == self.rows else size for size in tensor.shape)
+
+    def _lower(self, name: str, args: tuple, operands: list, keywords: dict, result: Any) -> Any:
+        kind = _kind((result if isinstance(result, Tensor) else result[0]).dtype)
+        if name in operations.FILLED:
+            return self.builder.constant(operations.FILLED[name](*operands), kind, self._shape(result))
+        if name == "expand":
+            return operands[0].expand(self._shape(result))
+        if name in operations.STRUCTURAL:
+            values = operations.STRUCTURAL[name](*_as_kind(operands, kind), **keywords)
+            if isinstance(result, Tensor):
+                return values.reshape(self._shape(result))
+            return [value.reshape(self._shape(tensor)) for value, tensor in zip(values, result, strict=True)]
+        working = _working_kind(name, args, kind)
+
+        def apply(*given: Any) -> Traced:
+            condition = operations.CONDITIONS.get(name)
+            fitted = [x if place == condition else _as_kind(x, working) for place, x in enumerate(given)]
+            if working == "bool" and name in operations.ON_BOOLEANS:
+                return operations.ELEMENTWISE[operations.ON_BOOLEANS[name]](*fitted, **keywords)
+            return operations.ELEMENTWISE[name](*fitted, **keywords).to(kind)
+
+        if any(isinstance(operand, Flat) for operand in operands):
+            return Flat(tuple(apply(*parts) for parts in part_by_part(operands))).reshape(self._shape(result))
+        return apply(*operands).expand(self._shape(result))
+
+    def graph(self, stores: list[Node]) -> Graph:
+        """Its numbers become inputs, so that a new value of one needs no new code."""
+        new: dict[Node, Node] = {}
+        captured: dict[Name, Tensor] = {}
+        for node in in_order(stores):
+            if node.operation == "constant" and node.kind in FLOATS and abs(node.detail) not in _PLAIN_NUMBERS:
+                name = Name(f"{self.label} number {len(captured)}")
+                captured[name] = torch.tensor(node.detail, dtype=torch.float64, device="cpu")
+                new[node] = Node("input", node.kind, detail=name)
+                continue
+            if node.operation == "input" and node.detail in self._captured:
+                captured[node.detail] = self._captured[node.detail]
+            new[node] = replace(node, operands=tuple(Edge(new[edge.node], edge.axes) for edge in node.operands))
+        return Graph([new[store] for store in stores], captured)
+
+
+_TABLES = (operations.ELEMENTWISE, operations.STRUCTURAL, operations.FILLED, ("expand",))
+
+
+def _memory(tensor: Tensor) -> int:
+    return tensor.untyped_storage()._cdata
+
+
+def _working_kind(name: str, args: tuple, result_kind: str) -> str:
+    """The kind that torch computes an elementwise operation in."""
+    if name in COMPARISONS:
+        kind = _kind(torch.result_type(*args))
+        return "int32" if kind == "bool" else kind
+    if name == "isnan":
+        return _kind(args[0].dtype)
+    if name.startswith("logical"):
+        return "bool"
+    if result_kind == "bool" and name in ("abs", "sign", "sgn", "clamp", "clamp_min", "clamp_max", "pow"):
+        return "int32"
+    return result_kind
+
+
+def _as_kind(operand: Any, kind: str) -> Any:
+    if isinstance(operand, list):
+        return [_as_kind(item, kind) for item in operand]
+    if isinstance(operand, Flat):
+        return Flat(tuple(part.to(kind) for part in operand.parts))
+    return operand.to(kind) if isinstance(operand, Traced) else operand

@@ -1,1 +1,0 @@
-"""The delta rule, compiled for one shape of network."""

@@ -1,0 +1,143 @@
+"""Builds a plan's kernel for a CPU or a GPU, and starts it on tensors."""
+
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from retroprop.compiler.cpu import CpuMachine
+from retroprop.compiler.cuda import CudaMachine
+from retroprop.compiler.graph import NotCompilable
+from retroprop.compiler.layout import ceil_div
+from retroprop.compiler.native import Kernel, Team, aligned_zeros
+from retroprop.compiler.values import Machine
+from retroprop.training.engines.compiled.plan import Plan
+
+building = threading.RLock()  # held while a kernel is planned, built and checked
+_CUDA_THREADS_PER_BLOCK = 128
+_ROWS_PER_THREAD = 12
+
+
+@dataclass(unsafe_hash=True)
+class Program:
+    """A kernel. Programs of one description are one program, whatever values their plans have captured."""
+
+    description: str
+    write: Callable[[Machine, Plan], None]
+    arrays: tuple[str, ...]
+    integers: tuple[str, ...]
+    plan: Plan = field(compare=False)
+    checked: bool = field(default=False, compare=False)
+    fault: str | None = field(default=None, compare=False)
+
+    @classmethod
+    def of(cls, plan: Plan, write: Callable, arrays: Sequence[str], integers: Sequence[str]) -> "Program":
+        arrays = (*arrays, *(f"captured_{k}" for k in range(len(plan.graphs))))
+        return _first_of_its_kind(cls(plan.description, write, arrays, tuple(integers), plan))
+
+    @cached_property
+    def kernel(self) -> Any:
+        if self.plan.schedule.cuda:
+            from numba import cuda
+
+            return cuda.jit(self.cuda_function())
+        return Kernel(self.write.__name__ + self.description, self._cpu_machine)
+
+    def cuda_function(self) -> Callable:
+        machine = CudaMachine(self.plan.schedule.real, self.plan.schedule.tiling.lanes)
+        self.write(machine, self.plan)
+        return machine.python_function(self.arrays + self.integers)
+
+    def _cpu_machine(self) -> CpuMachine:
+        machine = CpuMachine(self.plan.schedule.real, self.plan.schedule.tiling.lanes, self.arrays + self.integers)
+        self.write(machine, self.plan)
+        return machine
+
+    def require_agreement(self, gap_to_torch: Callable[[], float], tolerance: float) -> None:
+        """New code first runs beside eager torch. A gap of NaN tells nothing, so the next use checks again."""
+        on_cpu = not self.plan.schedule.cuda
+        if not (self.checked or self.fault or (on_cpu and not self.kernel.is_new)):
+            if (gap := gap_to_torch()) > tolerance:
+                self.fault = f"the compiled code differs from eager torch by {gap:.2g} of the result"
+            elif gap <= tolerance:
+                self.checked = True
+                if on_cpu:
+                    self.kernel.keep()
+        if self.fault:
+            raise NotCompilable(self.fault)
+
+
+@lru_cache(maxsize=256)
+def _first_of_its_kind(program: Program) -> Program:
+    return program
+
+
+class Launcher:
+    """Holds what one caller needs to run a program: its threads, and its plan's captured values."""
+
+    def __init__(self, program: Program, plan: Plan, device: torch.device, micro_rows: int) -> None:
+        self.program, self.plan, self.device, self.lanes = program, plan, device, plan.schedule.tiling.lanes
+        self._captured = {f"captured_{k}": values for k, values in enumerate(plan.captured.values())}
+        most_threads = min(torch.get_num_threads(), plan.schedule.parts or micro_rows // _ROWS_PER_THREAD)
+        threads = max(1, most_threads) if plan.schedule.team else 1
+        self._team = None if plan.schedule.cuda else Team(program.kernel, threads)
+
+    def __call__(self, arguments: Mapping[str, Any]) -> None:
+        """Arrays are contiguous tensors or numpy arrays. Those left out are not used."""
+        program, arguments = self.program, self._captured | dict(arguments)
+        arrays, integers = [arguments.get(name) for name in program.arrays], [arguments[n] for n in program.integers]
+        if self._team:
+            return self._team.run([*map(_address, arrays), *integers])
+        from numba import cuda
+
+        flat = [
+            torch.as_tensor(np.zeros(1) if a is None or not len(a) else a, device=self.device).view(-1) for a in arrays
+        ]
+        members = arguments["blocks"] * self.lanes
+        threads = min(_CUDA_THREADS_PER_BLOCK, members)
+        launch = program.kernel[ceil_div(members, threads), threads]
+        if self.device.type == "cpu":  # numba's simulator
+            return launch(*(array.numpy() for array in flat), *integers)
+        torch.cuda.synchronize(self.device)
+        with cuda.gpus[self.device.index or 0]:
+            launch(*map(cuda.as_cuda_array, flat), *integers)
+            cuda.synchronize()
+
+    def to_lanes(self, table: Any) -> Any:
+        """A view of [members, …] as [blocks, …, lanes]."""
+        table = indexable(table)
+        blocks = table.reshape(-1, self.lanes, *table.shape[1:])
+        return np.moveaxis(blocks, 1, -1) if isinstance(blocks, np.ndarray) else blocks.movedim(1, -1)
+
+    def contiguous_lanes(self, table: Any) -> Any:
+        """A copy of the same, on the kernel's device."""
+        lanes = self.to_lanes(table)
+        if isinstance(lanes, Tensor):
+            return lanes.clone(memory_format=torch.contiguous_format)
+        return lanes.copy() if self.device.type == "cpu" else torch.as_tensor(lanes.copy(), device=self.device)
+
+    def packed(self, sections: Sequence[Tensor]) -> Any:
+        """The state, [blocks, sections, places, lanes], from its first sections as [members, weights]."""
+        plan = self.plan
+        shape = (len(sections[0]) // self.lanes, len(plan.sections), plan.section_stride, self.lanes)
+        state: Any = (
+            aligned_zeros(np.prod(shape), plan.schedule.real) if sections[0].is_cpu else sections[0].new_zeros(shape)
+        )
+        state = state.reshape(shape)
+        for number, section in enumerate(sections):
+            state[:, number][:, plan.places] = self.to_lanes(section)
+        return state
+
+
+def indexable(table: Any) -> Any:
+    """On a CPU numpy picks entries faster, and wakes no threads to compete with the kernel's."""
+    return table.numpy() if isinstance(table, Tensor) and table.is_cpu else table
+
+
+def _address(array: Any) -> int:
+    return 0 if array is None else array.data_ptr() if isinstance(array, Tensor) else array.ctypes.data

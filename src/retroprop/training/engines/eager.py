@@ -1,0 +1,206 @@
+"""The eager engine: one step at a time in plain torch.
+
+It is the reference for the compiled engine, and it serves other devices and whatever cannot be compiled.
+"""
+
+import math
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils._pytree import tree_map, tree_map_only
+
+from retroprop.formulas.updates import Settings
+from retroprop.networks.architecture import unflatten
+from retroprop.training import step
+from retroprop.training.engines.base import HISTORY, Chunk, Engine
+from retroprop.training.epochs import Batching, Runner, train_chunk
+from retroprop.training.problem import Examples, Problem
+from retroprop.training.state import State
+
+_VALUES_AT_ONCE = 2**21  # neuron outputs of one member, which bounds the memory that a long batch takes
+
+
+def rows_at_once(problem: Problem) -> int:
+    """A user's own code may mix a batch's rows, so it gets each batch whole."""
+    formulas = (problem.config.loss, *(layer.activation for layer in problem.architecture.layers))
+    rows = max(1, _VALUES_AT_ONCE // (64 if problem.population else 1) // sum(problem.architecture.sizes))
+    return rows if not problem.module and all(f.built_in for f in formulas) else max(rows, problem.batch_rows)
+
+
+def for_each_member(function: Callable) -> Callable:
+    """The function of one net, for tensors with a leading axis of members. No member sees another's numbers."""
+
+    def mapped(*given: Any) -> Any:
+        try:
+            return torch.vmap(function, tree_map(lambda x: None if x is None else 0, given), randomness="different")(
+                *given
+            )
+        except RuntimeError:  # vmap cannot follow a branch on a tensor's values; a real error comes again
+            members = len(next(x for x in given if isinstance(x, Tensor)))
+            results = [function(*tree_map_only(Tensor, lambda x, k=k: x[k], given)) for k in range(members)]
+            return tree_map(lambda *parts: torch.stack(parts), *results)
+
+    return mapped
+
+
+def summed(
+    problem: Problem, function: Callable, weights: Tensor, examples: Examples, row_weights: Tensor | None
+) -> Tensor:
+    """[members, …]: the total in float64 of function(s, a, y, row weights) over all rows, in eval mode."""
+    alone, size = len(weights) == 1, rows_at_once(problem)
+    parameters = unflatten(weights[0] if alone else weights, problem.shapes)
+    total: Any = 0.0
+    with _evaluating(problem, weights[0]):
+        for first in range(0, len(examples.x), size):
+            x, y = (part[first : first + size] for part in examples)
+            own = None if row_weights is None else row_weights[0 if alone else slice(None), first : first + size]
+
+            def of_one(parameters: list[Tensor], own: Tensor | None, _: Tensor, x: Tensor = x, y: Tensor = y) -> Tensor:
+                return function(*step.outputs(problem, parameters, x), y, own)
+
+            total = total + (of_one if alone else for_each_member(of_one))(parameters, own, weights).cpu().double()
+    return total[None] if alone else total
+
+
+@contextmanager
+def _evaluating(problem: Problem, weights: Tensor) -> Iterator[None]:
+    modes = {part: part.training for part in problem.module.module.modules()} if problem.module else {}
+    if problem.module:
+        problem.module.write(weights)
+        problem.module.module.eval()
+    try:
+        with torch.no_grad():
+            yield
+    finally:
+        for part, mode in modes.items():
+            part.training = mode
+
+
+class EagerEngine(Engine, Runner):
+    """A lone member's tensors have no axis of members."""
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self.name = "matrix" if problem.config.method == "delta" else "eager"
+        self.batching = Batching.of(problem.rows, problem.batch_rows, problem.batch_rows)
+        self.validates, self.measures = problem.validation is not None, problem.measures
+        self.confirms_target = problem.config.confirms_target
+        sizes = [math.prod(shape) for shape in problem.shapes]
+        self.trains = None if all(problem.trainable) else torch.from_numpy(np.repeat(problem.trainable, sizes))
+        self.trains = self.trains if self.trains is None else self.trains.to(problem.device)
+
+    def load(self, state: State) -> None:
+        self.state = state = state.take(np.arange(len(state)))
+        self.counters, self._members = state.counters, 0 if len(state) == 1 else slice(None)
+        self._each: Callable = (lambda function: function) if len(state) == 1 else for_each_member
+        self.weights, self.optimizer_state = (
+            state.weights[self._members],
+            state.optimizer_state[self._members].unbind(-2),
+        )
+        self.parameters = unflatten(self.weights, self.problem.shapes)
+
+    def advance(self, chunk: Chunk) -> np.ndarray:
+        self._chunk, self._history = chunk, list[list[float]]()
+        with torch.no_grad():
+            train_chunk(self, chunk.first, chunk.last)
+        return np.array(self._history).reshape(-1, len(HISTORY))
+
+    def counter(self, name: str) -> np.ndarray:
+        return getattr(self.counters, name)
+
+    def store(self) -> State:
+        return self.state.take(np.arange(len(self.state)))
+
+    def train(self, epoch: int, first: int, last: int) -> None:
+        problem, counters, size = self.problem, self.counters, self.batching.batch_rows
+        orders = self._chunk.order[:, epoch % self._chunk.order.shape[1], first * size : last * size]
+        order = torch.from_numpy(orders.astype(np.int64)).to(problem.device).expand(len(self.state), -1)
+        rates = counters.lr * self._chunk.rate_factors[epoch]
+        numbers = np.stack([rates, counters.momentum, counters.weight_decay], -1)
+        settings = self.weights.new_tensor(numbers)[self._members].unbind(-1)
+        # A float32 cannot count every update of a long run.
+        updates = torch.from_numpy(counters.updates.astype(np.int64)).to(problem.device)[self._members]
+        losses = []
+        for rows in order[self._members].split(size, -1):
+            weights = None if self.state.row_weights is None else self.state.row_weights[self._members].gather(-1, rows)
+            loss, made = self.train_batch(rows, weights, Settings(*settings, (updates + 1).to(problem.dtype)))
+            updates = updates + made
+            losses.append(loss)
+        counters.updates[:] = updates.cpu().numpy()
+        met = torch.stack(losses).cpu().numpy().reshape(len(losses), -1)
+        with np.errstate(all="ignore"):  # in order, so that the sum does not depend on where a chunk ends
+            counters.epoch_loss[:] = np.concatenate([counters.epoch_loss[None], met]).cumsum(0)[-1]
+
+    def train_batch(self, rows: Tensor, row_weights: Tensor | None, settings: Settings) -> tuple[Tensor, Any]:
+        """Returns the batch's summed loss, and the number of updates that it made."""
+        problem, gradient, loss = self.problem, 0, 0
+        if problem.module:
+            problem.module.write(self.weights)
+        for x, y, weights in self.micro_batches(rows, row_weights):
+            x = x if weights is None or problem.module else step.without_idle_rows(x, weights)
+            part, part_loss = step.gradient(problem, self.parameters, x, y, weights, self._each)
+            gradient, loss = gradient + part, loss + part_loss  # type: ignore[assignment]
+        count, live = rows.shape[-1], None
+        if row_weights is not None:
+            count, live = (row_weights >= 0).sum(-1, keepdim=True), (row_weights > 0).any(-1)  # type: ignore[assignment]
+        update = self._each(lambda *given: step.update(problem, *given))
+        after = update(self.weights, gradient / count, settings, self.optimizer_state, live)
+        if problem.module:
+            after[0] = problem.module.with_shared_moves(self.weights, after[0])
+        before = (self.weights, *self.optimizer_state)
+        after = [
+            new.clone() if self.trains is None else new.where(self.trains, old)
+            for new, old in zip(after, before, strict=True)
+        ]
+        for old, new in zip(before, after, strict=True):
+            old.copy_(new)
+        return loss, 1 if live is None else live  # type: ignore[return-value]
+
+    def micro_batches(self, rows: Tensor, row_weights: Tensor | None, size: int = 0) -> Iterator[tuple]:
+        (x, y), size = self.problem.training, size or rows_at_once(self.problem)
+        for first in range(0, rows.shape[-1], size):
+            own = rows[..., first : first + size]
+            yield x[own], y[own], None if row_weights is None else row_weights[..., first : first + size]
+
+    def loop(self, start: int, stop: int) -> Iterable[int]:
+        return range(start, stop)
+
+    def when_any(self, condition: Any) -> Iterable[None]:
+        return [None] if np.any(condition) else []
+
+    def where(self, condition: Any, yes: Any, no: Any) -> np.ndarray:
+        return np.where(condition, yes, no)
+
+    def set_counters(self, **values: Any) -> None:
+        for name, value in values.items():
+            self.counter(name)[:] = value
+
+    def is_measured(self, epoch: int) -> bool:
+        return self._chunk.measured[epoch] > 0
+
+    def training_loss(self, wanted: np.ndarray) -> Any:
+        return self.loss_on(self.problem.training, self.state.row_weights) if wanted.any() else math.nan
+
+    def validation_loss(self) -> np.ndarray:
+        assert self.problem.validation
+        return self.loss_on(self.problem.validation, self.state.validation_weights)
+
+    def loss_on(self, examples: Examples, row_weights: Tensor | None, weights: Tensor | None = None) -> np.ndarray:
+        def loss(*given: Any) -> Tensor:
+            return step.summed_loss(self.problem, *given)
+
+        return summed(
+            self.problem, loss, self.state.weights if weights is None else weights, examples, row_weights
+        ).numpy()
+
+    def weights_are_finite(self) -> np.ndarray:
+        return self.state.weights.isfinite().all(-1).cpu().numpy()
+
+    def finish_epoch(self, epoch: int, keep: np.ndarray, losses: tuple) -> None:
+        chosen = torch.from_numpy(keep).to(self.problem.device)[:, None]
+        self.state.kept = torch.where(chosen, self.state.weights, self.state.kept)
+        self._history.append([np.ravel(loss)[0] for loss in losses])

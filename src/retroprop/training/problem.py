@@ -1,0 +1,166 @@
+"""What all members of a population share: the shape of the net, the config and the rows."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from retroprop.formulas.updates import UpdateRule
+from retroprop.networks.architecture import Architecture
+from retroprop.networks.inspection import Network
+from retroprop.training.state import MASKED, Counters, State
+
+if TYPE_CHECKING:
+    from retroprop.training.config import Config
+    from retroprop.training.engines.base import Engine
+
+
+class Examples(NamedTuple):
+    x: Tensor  # [rows, inputs]
+    y: Tensor  # [rows, outputs]
+
+
+class Data(NamedTuple):
+    """Checked rows. The weights and masks are [1, rows], or [members, rows]."""
+
+    training: Examples
+    validation: Examples | None = None
+    row_weights: Tensor | None = None
+    held_out: Tensor | None = None  # True where a training row serves a member for validation instead
+
+    @property
+    def validates(self) -> bool:
+        return self.validation is not None or self.held_out is not None
+
+
+@dataclass(frozen=True)
+class Search(ABC):
+    """An optimiser that is an engine of its own, not a formula for one weight."""
+
+    name: str
+    lr: float
+    memory: int = 0
+    full_batch: bool = True
+    reads: tuple[str, ...] = ()
+
+    def batch_rows(self, asked: int) -> int:
+        return asked
+
+    @abstractmethod
+    def check(self, problem: "Problem") -> None:
+        """Refuses what it cannot train."""
+
+    @abstractmethod
+    def engine(self, problem: "Problem") -> "Engine": ...
+
+    @abstractmethod
+    def derivative_gap(self, problem: "Problem", network: Network) -> float:
+        """Between the derivatives that it uses and autograd's."""
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    architecture: Architecture
+    config: "Config"
+    training: Examples
+    validation: Examples | None = None
+    population: bool = False  # whether the engine is laid out for many members, however many there are
+    own_orders: bool = False  # whether each member has its own order of rows
+    measure_every: int = 0  # epochs between measurements of the training loss, or 0 for none
+    masks: dict[int, Tensor] = field(default_factory=dict)  # of pruned parameters, by their place
+    module: Network | None = None  # set if only the module's own forward can compute the net
+
+    @classmethod
+    def of(cls, architecture: Architecture, config: "Config", data: Data, **more: object) -> "Problem":
+        if config.patience and not data.validates:
+            raise ValueError("patience needs a validation set to watch: pass validation=(x, y)")
+        validation = data.training if data.held_out is not None else data.validation
+        problem = cls(architecture, config, data.training, validation, **more)  # type: ignore[arg-type]
+        if isinstance(config.rule, Search):
+            config.rule.check(problem)
+        return problem
+
+    @property
+    def rows(self) -> int:
+        return len(self.training.x)
+
+    @cached_property
+    def batch_rows(self) -> int:
+        return self.config.batch_rows(self.rows)
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.training.x.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.training.x.device
+
+    @property
+    def shapes(self) -> list[tuple[int, ...]]:
+        return (self.module or self.architecture).shapes
+
+    @property
+    def trainable(self) -> list[bool]:
+        return (self.module or self.architecture).trainable
+
+    @property
+    def update_rule(self) -> UpdateRule:
+        rule = self.config.rule
+        assert isinstance(rule, UpdateRule)
+        return rule
+
+    @property
+    def shuffles(self) -> bool:
+        """A full batch has no order."""
+        return self.config.shuffle and self.batch_rows < self.rows
+
+    @property
+    def keeps_least_loss(self) -> bool:
+        """Whether the best weights are those of the least training loss, which each epoch must then measure."""
+        return self.config.keeps_best and self.validation is None
+
+    @property
+    def measures(self) -> bool:
+        """Whether any epoch may end by measuring the training loss."""
+        return bool(self.measure_every) or self.keeps_least_loss or self.config.target_loss is not None
+
+    def starting_state(self, weights: Tensor, data: Data, settings: Counters, shuffle_seeds: object) -> State:
+        """Each of the settings, and of the seeds, is one number or one for each member."""
+        members, like = len(weights), self.training.x
+        row_weights, validation_weights = data.row_weights, None
+        training_rows, validation_total = self.rows, len(self.validation.x) if self.validation else 1
+        if data.held_out is not None:
+            row_weights = torch.ones(1, self.rows, dtype=torch.float64) if row_weights is None else row_weights
+            shares = (row_weights / row_weights.amax(-1, keepdim=True)).to(like.dtype)
+            validation_weights = torch.where(data.held_out, shares, MASKED).to(like)
+            training_rows = (~data.held_out).sum(-1).numpy()  # type: ignore[assignment]
+            validation_total = (shares.double() * data.held_out).sum(-1).numpy()  # type: ignore[assignment]
+        if row_weights is not None:
+            row_weights = scaled_row_weights(row_weights, like, data.held_out)
+        table = np.empty((members, len(settings)))
+        for column, entry in enumerate(
+            settings._replace(training_share=1 / training_rows, validation_share=1 / validation_total)
+        ):
+            table[:, column] = entry
+        return State(
+            weights,
+            weights.new_zeros(members, self.config.rule.memory, weights.shape[1]),
+            weights.clone(),
+            table,
+            np.full(members, shuffle_seeds, np.int64),
+            *(None if part is None else part.expand(members, -1) for part in (row_weights, validation_weights)),
+        )
+
+
+def scaled_row_weights(weights: Tensor, like: Tensor, held_out: Tensor | None = None) -> Tensor:
+    """Scaled to a mean of 1 over each member's training rows, with its held-out rows masked."""
+    weights = weights / weights.amax(-1, keepdim=True)  # so that the sum cannot overflow
+    if held_out is None:
+        return (weights / weights.mean(-1, keepdim=True)).to(like)
+    mean = (weights * ~held_out).sum(-1, keepdim=True) / (~held_out).sum(-1, keepdim=True)
+    return torch.where(held_out, MASKED, weights / mean).to(like)
