@@ -10,7 +10,7 @@ from retroprop.compiler.deferral import defer_updates
 from retroprop.compiler.graph import ROWS, Graph, Name, Node
 from retroprop.compiler.layout import Layout, Tiling, best_layout
 from retroprop.compiler.schedule import Nest, schedule, with_copies
-from retroprop.compiler.tiles import Buffer, Share, Span, Tiles
+from retroprop.compiler.tiles import Buffer, Share, Span, Tiles, is_shared_store
 from retroprop.compiler.values import Array, Machine
 
 _MOST_NESTS_INLINE = 100  # LLVM's time grows faster than a function's length
@@ -71,7 +71,7 @@ class Routine:
         machine, pending = self.machine, dict(self._pending)
         rows_apart, read = True, set[Name]()  # since the last barrier
         for nest in self.nests:
-            is_shared = self.team is not None and bool(nest.stores) and bool(nest.shape) and not nest.has_rows
+            is_shared = self.team is not None and not nest.has_rows and any(map(is_shared_store, nest.nodes))
             sums_rows = any(ROWS in node.reduced for node in nest.reductions)
             if self.team and ((sums_rows and rows_apart) or (is_shared and not read.isdisjoint(nest.stores))):
                 machine.barrier()

@@ -65,6 +65,11 @@ class Buffer(NamedTuple):
         return [self.layout.offset([i + k * (axis == along) for axis, i in enumerate(index)]) for k in range(count)]
 
 
+def is_shared_store(node: Node) -> bool:
+    """Whether a team has one copy of what it stores. Each thread has its own of a lone number outside the slots."""
+    return node.operation == "store" and (bool(node.shape) or node.detail.slot is not None)
+
+
 def _maximum(a: Value, b: Value) -> Value:
     return larger(a, b) if a.kind not in FLOATS else where(b != b, b, larger(a, b))
 
@@ -156,7 +161,9 @@ class Tiles:
                 self.machine.forget_loads()  # or LLVM makes a masked store, which takes AMD cores 20 cycles
             for node in nest.nodes:
                 if node in self.buffers:
-                    self.buffers[node].store(nest.axes[node], place, known[node])
+                    once = not nest.shape and is_shared_store(node)
+                    with self.machine.when(self.share.thread == 0) if self.share and once else nullcontext():
+                        self.buffers[node].store(nest.axes[node], place, known[node])
 
     def _compute(self, node: Node, operands: list[Value]) -> Value:
         machine, operation = self.machine, node.operation
