@@ -2,13 +2,18 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: book test examples lint bench gpu
+.PHONY: book test fuzz examples lint bench gpu
 
 book: .venv/.package
 	$(BIN)/retroprop book
 
 test: .venv/.extras
 	$(BIN)/pytest -q -n 2 -m "not examples"
+
+fuzz: .venv/.extras
+	@seed=$(or $(SEED),$$($(BIN)/python -c "import secrets; print(secrets.randbelow(10**9))")); \
+	echo "To repeat this run: make fuzz SEED=$$seed"; \
+	FUZZ_SEED=$$seed FUZZ_ROUNDS=20 $(BIN)/pytest -q -n 2 tests/training/test_differential.py tests/compiler/test_graphs.py
 
 examples: .venv/.extras
 	$(BIN)/pytest -q -n 2 -m examples

@@ -72,9 +72,9 @@ class _Exponential(NamedTuple):
     odd: Value
 
     @classmethod
-    def of(cls, x: Value, limit: float, sign: int = 1) -> "_Exponential":
-        """e^(sign·x), with x held within ±limit."""
-        r = larger(smaller(x, limit), -limit)
+    def of(cls, x: Value, least: float, most: float, sign: int = 1) -> "_Exponential":
+        """e^(sign·x), with x held within these bounds."""
+        r = larger(smaller(x, most), least)
         n, bits = _nearest(r, sign / math.log(2))
         for part in _parts(_LN2, x.kind, 2):
             r = x.machine.apply("fma", n, -sign * part, r)
@@ -83,13 +83,18 @@ class _Exponential(NamedTuple):
         return cls(bits, _polynomial(square, p[::2]), r * _polynomial(square, p[1::2]))
 
 
+def _with_sign_of(x: Value, result: Value) -> Value:
+    """Unlike a comparison, it tells -0 from 0."""
+    return x.machine.apply("copysign", result, x)
+
+
 def _largest_exponent(x: Value) -> float:
     return (FORMATS[x.kind].bias - 1) * math.log(2)
 
 
 def exp(x: Value) -> Value:
     limit = _largest_exponent(x) + 2
-    bits, even, odd = _Exponential.of(x, limit)
+    bits, even, odd = _Exponential.of(x, -limit, limit)
     spare = FORMATS[x.kind].mantissa - 3
     n = bits << spare >> spare  # only the low bits are n
     # In two halves, 2ⁿ overflows and underflows just where eˣ does.
@@ -98,24 +103,26 @@ def exp(x: Value) -> Value:
 
 
 def _expm1_quotient(x: Value) -> tuple[Value, Value]:
-    n, even, odd = _Exponential.of(x, 40)
+    n, even, odd = _Exponential.of(x, -40, 40)
     return (_power_of_two(n, x.kind) - 1) * (even + odd) + (odd + odd), even - odd
 
 
 def expm1(x: Value) -> Value:
     above, below = _expm1_quotient(x)
-    return where(x > 40, exp(x), above / below)
+    return where(x > 40, exp(x), _with_sign_of(x, above) / below)
 
 
 def sigmoid(x: Value) -> Value:
-    n, even, odd = _Exponential.of(x, _largest_exponent(x), sign=-1)
+    limit = _largest_exponent(x)
+    # At the lower bound 2ⁿ is infinite, so the result is exactly 0.
+    n, even, odd = _Exponential.of(x, -limit - 2 * math.log(2), limit, sign=-1)
     below = even - odd
     return below / (below + _power_of_two(n, x.kind) * (even + odd))
 
 
 def tanh(x: Value) -> Value:
     above, below = _expm1_quotient(2 * abs(x))
-    return where(x < 0, -above, above) / (above + 2 * below)
+    return _with_sign_of(x, above) / (above + 2 * below)
 
 
 def log(x: Value) -> Value:
@@ -132,7 +139,7 @@ def log(x: Value) -> Value:
 
 def log1p(x: Value) -> Value:
     u = 1 + x
-    return log(u) + where((u > 0) & (u < math.inf), (x - (u - 1)) / u, 0.0)
+    return _with_sign_of(x, log(u) + where((u > 0) & (u < math.inf), (x - (u - 1)) / u, 0.0))
 
 
 def _sine(x: Value, quarter_turns: int, name: str) -> Value:
@@ -175,6 +182,6 @@ def erf(x: Value) -> Value:
 
 FUNCTIONS: dict[str, Callable[[Value], Value]] = {
     **{function.__name__: function for function in (exp, expm1, sigmoid, tanh, log, log1p, erf)},
-    "sin": lambda x: _sine(x, 0, "sin"),
+    "sin": lambda x: where(x == 0, x, _sine(x, 0, "sin")),
     "cos": lambda x: _sine(x, 1, "cos"),
 }

@@ -5,17 +5,19 @@ from collections.abc import Callable, Sequence
 from functools import partial, reduce
 from typing import Any
 
+import numpy as np
+
 from retroprop.compiler.graph import ROWS, NotCompilable
 from retroprop.compiler.traced import Flat, Traced, broadcast, elementwise
 from retroprop.compiler.values import COMPARISONS, FLOATS
 
-# Torch's own definitions of these, in simpler operations, are traced in their place. So no derivative that
-# autograd uses is written here.
+# Torch's own definitions of these, in simpler operations, are traced in their place. So autograd's
+# derivatives need not be written again here.
 DECOMPOSED = (
     *("sigmoid_backward", "tanh_backward", "threshold_backward", "leaky_relu_backward", "softplus_backward"),
     *("silu_backward", "gelu_backward", "elu_backward", "hardtanh_backward", "mish_backward"),
     *("log_sigmoid_forward", "log_sigmoid_backward", "_softmax_backward_data", "_log_softmax_backward_data"),
-    *("hardswish", "hardswish_backward", "hardsigmoid", "hardsigmoid_backward"),
+    *("hardswish", "hardswish_backward", "hardsigmoid"),
 )
 
 where = partial(elementwise, "where")
@@ -61,7 +63,13 @@ def divide(a: Any, b: Any, rounding_mode: str | None = None) -> Traced:
 
 
 def lerp(start: Traced, end: Traced, weight: Any) -> Traced:
-    return start + weight * (end - start)
+    """It measures from the nearer end, as torch does, so that a weight of 1 gives exactly `end`."""
+    weight = _like(start, weight)
+    return where(absolute(weight) < 0.5, start + weight * (end - start), end + (weight - 1) * (end - start))
+
+
+def _like(x: Traced, value: Any) -> Traced:
+    return value if isinstance(value, Traced) else x.builder.constant(value, x.kind)
 
 
 def _log1p_exp(x: Traced) -> Traced:
@@ -94,8 +102,9 @@ ELEMENTWISE: dict[str, Callable[..., Traced]] = {
     **{
         f"{sort}_{name}": partial(elementwise, name) for sort in ("logical", "bitwise") for name in ("and", "or", "xor")
     },
-    **dict.fromkeys(("clone", "detach", "alias", "lift_fresh", "_to_copy", "conj_physical"), lambda x, *_, **__: x),
+    **dict.fromkeys(("clone", "detach", "alias", "lift_fresh", "_to_copy"), lambda x, *_, **__: x),
     **dict.fromkeys(("sign", "sgn"), lambda x: (x > 0).to(x.kind) - (x < 0).to(x.kind)),
+    **dict.fromkeys(("fill", "copy"), lambda x, value, *_: _like(x, value)),
     "clamp": clamp,
     "hardtanh": lambda x, min_val=-1, max_val=1: clamp(x, min_val, max_val),
     "logical_not": partial(elementwise, "not"),
@@ -112,6 +121,7 @@ ELEMENTWISE: dict[str, Callable[..., Traced]] = {
     "where": where,
     "masked_fill": lambda x, mask, value: where(mask, value, x),
     "isnan": lambda x: elementwise("ne", x, x),
+    "isinf": lambda x: elementwise("eq", absolute(x.to("float64")), math.inf),
     "clamp_min": maximum,
     "clamp_max": minimum,
     "reciprocal": lambda x: 1 / x,
@@ -127,13 +137,17 @@ ELEMENTWISE: dict[str, Callable[..., Traced]] = {
     "mish": lambda x: x * tanh(_log1p_exp(x)),
     "softplus": softplus,
     "gelu": gelu,
+    # Torch's definition of this one differs from its kernel, which takes a sixth in float32 whatever the dtype.
+    "hardsigmoid_backward": lambda error, x: where((x > -3) & (x < 3), error * float(np.float32(1 / 6)), 0),
 }
 CONDITIONS = {"where": 0, "masked_fill": 1}  # which operand stays a boolean
-ON_BOOLEANS = {"add": "logical_or", "mul": "logical_and", "maximum": "logical_or", "minimum": "logical_and"}
+# These take booleans as the numbers 0 and 1.
+COUNTS_BOOLEANS = (*COMPARISONS, "add", "mul", "pow", "abs", "sign", "sgn")
+COUNTS_BOOLEANS += ("maximum", "minimum", "clamp", "clamp_min", "clamp_max")
 
 # Each gives the one number that fills the result.
 FILLED: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero"), lambda *_, **__: 0),
+    **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero", "empty_like", "_efficientzerotensor"), lambda *_, **__: 0),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda *_, **__: 1),
     **dict.fromkeys(("full", "full_like", "new_full", "scalar_tensor"), lambda *given, **_: given[-1]),
 }
@@ -162,6 +176,11 @@ def _reduction(operation: str, x: Traced | Flat, dim: Sequence[int] | None = Non
         return _reduction(operation, x.to("int32"), dim).to("bool")
     rank = max(len(x.shape), 1)
     return x.reduce(operation, [axis % rank for axis in ([dim] if isinstance(dim, int) else dim or range(rank))])
+
+
+def _truth(operation: str, x: Traced | Flat, dim: Sequence[int] | None = None, *_: Any) -> Traced | Flat:
+    """For any() and all(), unlike the other reductions, an empty list means no axis."""
+    return x if dim == [] else _reduction(operation, x, dim)
 
 
 def _mapped(function: Callable[[Traced], Traced], x: Traced | Flat) -> Traced | Flat:
@@ -226,8 +245,8 @@ STRUCTURAL: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("mm", "mv", "dot"), _product),
     **{name: partial(_reduction, name) for name in ("sum", "amax", "amin")},
     "permute": Traced.permute,
-    "any": partial(_reduction, "amax"),
-    "all": partial(_reduction, "amin"),
+    "any": partial(_truth, "amax"),
+    "all": partial(_truth, "amin"),
     "max": partial(_whole_extreme, "amax"),
     "min": partial(_whole_extreme, "amin"),
     "mean": _mean,

@@ -7,7 +7,8 @@ thread and patches nothing, so threads can trace side by side.
 import inspect
 import math
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import replace
 from itertools import count, islice
 from typing import Any
@@ -28,6 +29,7 @@ Inputs = Mapping[Name, tuple[Shape, torch.dtype]]
 Function = Callable[[dict[Name, Tensor]], Mapping[Name, Tensor]]
 
 READS_VALUES = ("item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__", "__dlpack__")
+_FEWEST_ROWS = 23  # a length that a formula is unlikely to spell out
 _PLAIN_NUMBERS = (0, 0.5, 1, 2, math.inf)  # and their negatives; other numbers are data, and change no code
 
 
@@ -43,11 +45,7 @@ def trace(function: Function, inputs: Inputs, label: str = "") -> Graph:
     It is traced twice, on other values and numbers of rows. Whatever depends on those, or on an earlier call,
     makes the two graphs differ.
     """
-    sizes = [math.prod(size for size in shape if size != ROWS) for shape, _ in inputs.values()]
-    taken = {size for shape, _ in inputs.values() for size in shape} | {*sizes, *_sums_by_name(inputs, sizes)}
-    first, second = (
-        _record(function, inputs, rows, label) for rows in islice((n for n in count(5) if n not in taken), 2)
-    )
+    first, second = islice(_recordings(function, inputs, label), 2)
     if any(node.shape.count(ROWS) + node.reduced.count(ROWS) > 1 for node in first.nodes) or any(
         ROWS in node.shape + node.reduced and any(edge.node in first.after_rows for edge in node.operands)
         for node in first.nodes
@@ -56,6 +54,20 @@ def trace(function: Function, inputs: Inputs, label: str = "") -> Graph:
     if first.text != second.text or not all(map(_same, first.captured.values(), second.captured.values())):
         raise NotCompilable("it depends on the number of rows, or changes from call to call")
     return first
+
+
+class _RowsMistakable(NotCompilable):
+    """A captured tensor has an axis as long as the made-up rows."""
+
+
+def _recordings(function: Function, inputs: Inputs, label: str) -> Iterator[Graph]:
+    """Each on another number of rows. The rows' axis is known by its length, so no other axis may have that."""
+    sizes = [math.prod(size for size in shape if size != ROWS) for shape, _ in inputs.values()]
+    taken = {size for shape, _ in inputs.values() for size in shape} | {*sizes, *_sums_by_name(inputs, sizes)}
+    for rows in count(_FEWEST_ROWS):
+        if rows not in taken:
+            with suppress(_RowsMistakable):
+                yield _record(function, inputs, rows, label)
 
 
 def _sums_by_name(inputs: Inputs, sizes: list[int]) -> list[int]:
@@ -148,6 +160,8 @@ class _Recorder(DispatchMode):
 
     def _capture(self, tensor: Tensor) -> None:
         """A tensor from outside the function. The graph takes a copy as an input, in float64."""
+        if self.rows in (*tensor.shape, tensor.numel()):
+            raise _RowsMistakable
         kind, name = _kind(tensor.dtype), Name(f"{self.label} tensor {len(self._captured)}")
         with torch._C._DisableTorchDispatch():
             self._captured[name] = copy = tensor.detach().to("cpu", copy=True).double()
@@ -165,10 +179,15 @@ class _Recorder(DispatchMode):
         if name in operations.DECOMPOSED and func in decomposition_table:
             with self:
                 return inspect.unwrap(decomposition_table[func])(*args, **kwargs)
-        in_place = name.endswith("_")
+        if func.has_kernel_for_dispatch_key(torch._C.DispatchKey.CompositeImplicitAutograd):
+            with self:  # torch itself splits these up, but not inside one of its own definitions
+                return func.decompose(*args, **kwargs)
+        if func is torch.ops.aten.view.dtype:
+            raise NotCompilable("it reads a tensor's bits as another dtype")
+        in_place = name.endswith("_") and not name.endswith("__")
         if "out" in kwargs or (in_place and self._is_borrowed(args[0])):
             raise NotCompilable(f"it changes a tensor from outside itself, by {name}()")
-        name = name.removesuffix("_")
+        name = name[:-1] if in_place else name
         if not any(name in table for table in _TABLES):
             raise NotCompilable(f"it has no version of {name}()")
         operands, keywords = self._stand_ins(args), {key: self._stand_ins(value) for key, value in kwargs.items()}
@@ -214,8 +233,6 @@ class _Recorder(DispatchMode):
         def apply(*given: Any) -> Traced:
             condition = operations.CONDITIONS.get(name)
             fitted = [x if place == condition else _as_kind(x, working) for place, x in enumerate(given)]
-            if working == "bool" and name in operations.ON_BOOLEANS:
-                return operations.ELEMENTWISE[operations.ON_BOOLEANS[name]](*fitted, **keywords)
             return operations.ELEMENTWISE[name](*fitted, **keywords).to(kind)
 
         if any(isinstance(operand, Flat) for operand in operands):
@@ -245,18 +262,17 @@ def _memory(tensor: Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def _working_kind(name: str, args: tuple, result_kind: str) -> str:
-    """The kind that torch computes an elementwise operation in."""
+def _working_kind(name: str, args: tuple, kind: str) -> str:
+    """The kind that torch computes an elementwise operation in, if its result has this kind."""
     if name in COMPARISONS:
         kind = _kind(torch.result_type(*args))
-        return "int32" if kind == "bool" else kind
-    if name == "isnan":
-        return _kind(args[0].dtype)
-    if name.startswith("logical"):
+    elif name in ("isnan", "isinf"):
+        kind = _kind(args[0].dtype)
+    elif name.startswith("logical"):
         return "bool"
-    if result_kind == "bool" and name in ("abs", "sign", "sgn", "clamp", "clamp_min", "clamp_max", "pow"):
+    if kind == "bool" and name in operations.COUNTS_BOOLEANS:
         return "int32"
-    return result_kind
+    return kind
 
 
 def _as_kind(operand: Any, kind: str) -> Any:
