@@ -10,7 +10,8 @@ from retroprop.compiler.graph import ROWS, Name
 from retroprop.compiler.layout import Tiling, best_layout
 from retroprop.compiler.native import Kernel, Team, aligned_zeros
 from retroprop.compiler.routine import Routine, captured_values
-from retroprop.compiler.tiles import Buffer, Span
+from retroprop.compiler.buffers import Buffer
+from retroprop.compiler.tiles import Span
 from retroprop.compiler.tracing import trace
 
 MOST_ROWS = 24

@@ -10,7 +10,17 @@ import numpy as np
 
 from retroprop.compiler.values import COMPARISONS, FLOATS, INDEX, Array, Index, Machine, Value, Variable
 
-_SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "floordiv": "//", "and": "&", "or": "|", "xor": "^"}
+_SYMBOLS = {
+    "add": "+",
+    "sub": "-",
+    "mul": "*",
+    "div": "/",
+    "floordiv": "//",
+    "and": "&",
+    "or": "|",
+    "xor": "^",
+    "shr": ">>",
+}
 _TEMPLATES = {
     **{name: f"{{}} {symbol} {{}}" for name, symbol in (_SYMBOLS | COMPARISONS).items()},
     "neg": "-{}",

@@ -38,10 +38,12 @@ def defer_updates(graph: Graph) -> Deferral:
 
 def _rank_one_update(graph: Graph, store: Node) -> tuple[Node, list[Edge]] | None:
     [(updated, axes)] = store.operands
-    if len(store.shape) != 2 or updated.operation != "sub" or axes != (0, 1):
+    if len(store.shape) != 2 or updated.operation != "sub" or axes != (0, 1) or store.target not in (None, (0, 1)):
         return None
     (matrix, matrix_axes), (product, product_axes) = updated.operands
     if matrix.detail != store.detail or matrix_axes != (0, 1) or product.operation != "mul" or len(product_axes) != 2:
+        return None
+    if not all(edge.is_plain for edge in (*updated.operands, *product.operands)):
         return None
     sides = [Edge(side.node, tuple(product_axes[axis] for axis in side.axes)) for side in product.operands]
     dots = [reader for reader, _ in graph.readers[matrix] if reader is not updated]
@@ -50,6 +52,7 @@ def _rank_one_update(graph: Graph, store: Node) -> tuple[Node, list[Edge]] | Non
         and len(dot.shape) == len(dot.reduced) == 1
         and math.prod(dot.shape + dot.reduced) == math.prod(store.shape)
         and dots.count(dot) == 1
+        and all(edge.is_plain for edge in dot.operands)
         for dot in dots
     )
     is_outer = sorted(side.axes for side in sides) == [(0,), (1,)]

@@ -1,10 +1,11 @@
 """The graph: elementwise operations and reductions over whole tensors.
 
 A node has no order in memory, and no axis of size 1. An edge says along which of its reader's axes a node
-runs. So transposing, broadcasting and squeezing leave no trace, and a matrix product is one reduction.
+runs. So views leave no trace, and a matrix product or a convolution is one reduction. A tensor that is joined
+or padded is "assembled": it is zeros, to which each of its "piece"s is added.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -26,16 +27,48 @@ class Name(NamedTuple):
     slot: int | None = None
 
 
+class Affine(NamedTuple):
+    """An index into a slice, a window or a reshaped axis: the offset, plus a step along each of some reader's axes."""
+
+    offset: int
+    terms: tuple[tuple[int, int], ...]
+
+
+Axes = tuple[int | Affine, ...]  # for each axis of a node: the reader's axis that runs along all of it, or an index
+
+
+def step_along(entry: int | Affine, axis: int | None) -> int:
+    return dict(entry.terms).get(axis, 0) if isinstance(entry, Affine) else int(entry == axis)  # type: ignore[arg-type]
+
+
+def runs_along(axes: Axes, axis: int | None) -> bool:
+    return any(step_along(entry, axis) for entry in axes)
+
+
+def renamed(axes: Axes, new: Sequence[int]) -> Axes:
+    return tuple(
+        Affine(entry.offset, tuple((new[axis], step) for axis, step in entry.terms))
+        if isinstance(entry, Affine)
+        else new[entry]
+        for entry in axes
+    )
+
+
 class Edge(NamedTuple):
     node: "Node"
-    axes: tuple[int, ...]  # for each of the node's axes, the reader's axis
+    axes: Axes
+
+    @property
+    def is_plain(self) -> bool:
+        return not any(isinstance(entry, Affine) for entry in self.axes)
 
 
 @dataclass(frozen=True, eq=False)
 class Node:
     """A reduction ("sum", "dot", "amax" or "amin") has the further axes `reduced`, numbered after its own.
 
-    The `detail` of an "input" or a "store" is its name, and that of a "constant" is its number.
+    The `detail` of an "input" or a "store" is its name, that of a "constant" is its number, and that of an
+    "assembled" tensor is whether its pieces overlap. A "dot" sums the products of its operands in pairs.
     """
 
     operation: str
@@ -44,6 +77,7 @@ class Node:
     operands: tuple[Edge, ...] = ()
     reduced: tuple[int, ...] = ()
     detail: Any = None
+    target: Axes | None = None  # where a "store" or a "piece" writes, unless that is its own shape in order
 
     @property
     def whole(self) -> Edge:
@@ -75,7 +109,7 @@ class Graph:
         """Graphs with the same text compute the same thing from their inputs."""
         numbers = {node: number for number, node in enumerate(self.nodes)}
         return "\n".join(
-            f"{n.operation} {n.kind} {n.shape} {n.reduced} {n.detail!r} {[(numbers[e.node], e.axes) for e in n.operands]}"
+            f"{n.operation} {n.kind} {n.shape} {n.reduced} {n.detail!r} {n.target} {[(numbers[e.node], e.axes) for e in n.operands]}"
             for n in self.nodes
         )
 

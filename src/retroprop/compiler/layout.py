@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from retroprop.compiler.graph import ROWS, Graph, Node
+from retroprop.compiler.graph import ROWS, Axes, Graph, Node, runs_along, step_along
 from retroprop.compiler.values import Index
 
 TALLEST_TILE = 6
@@ -37,13 +37,17 @@ class Tiling:
     rows: int  # the most that ROWS can be
     rows_width: int  # of a vector that runs along the rows
     unrolls: bool  # whether short loops are written out, so that small tensors live in registers
+    panelled: bool = True  # whether matrices are cut into panels, which suits a graph that takes no slices of them
 
     def width_for(self, size: int) -> int:
         # Narrow vectors shuffle and divide faster, which is what a tiny graph waits for.
         return self.rows_width if size == ROWS else min(self.width, 1 << (size - 1).bit_length())
 
-    def layout(self, shape: Sequence[int], axis: int | None = None) -> "Layout":
-        """Vectors run along this axis. By default it is the last one, and the rows' only if there is no other."""
+    def layout(self, shape: Sequence[int], axis: int | None = None, along_rows: bool = False) -> "Layout":
+        """Vectors run along this axis. By default it is the last one, and the rows' only if there is no other.
+
+        A tensor whose vectors run `along_rows`, of a fixed number, keeps each vector's rows together.
+        """
         if not shape:
             return Layout((), None, 1, 1, 1)
         if axis is None:
@@ -52,7 +56,9 @@ class Tiling:
         spare_rows = max(2, self.rows_width)  # a tile may run past the last row
         sizes = tuple(ceil_div(self.rows, spare_rows) * spare_rows if size == ROWS else size for size in shape)
         line = ceil_div(sizes[axis], width) * width
-        if len(shape) == 1 or self.width == 1:
+        if along_rows:
+            return Layout(sizes, axis, width, width, width, along_rows)
+        if len(shape) == 1 or self.width == 1 or not self.panelled:
             return Layout(sizes, axis, width, line, line)
         if ROWS in shape:  # lines a power of two apart would share cache sets
             return Layout(sizes, axis, width, line, line + 2 * width * (line % 64 == 0))
@@ -72,6 +78,15 @@ class Layout:
     width: int
     panel: int
     line_stride: int
+    along_rows: bool = False
+
+    def serves(self, axes: Axes, axis: int | None) -> bool:
+        """Whether a nest with these axes through the tensor finds a vector along its `axis` in one piece, or needs none."""
+        if not runs_along(axes, axis):
+            return True
+        steps = [step_along(entry, axis) for entry in axes]
+        in_one_panel = self.panels == 1 or isinstance(axes[self.axis or 0], int)
+        return in_one_panel and steps == [int(own == self.axis) for own in range(len(axes))]
 
     @cached_property
     def panels(self) -> int:
@@ -111,13 +126,18 @@ def best_layout(graph: Graph, node: Node, tiling: Tiling) -> Layout:
     if len(node.shape) < 2 or ROWS in node.shape:
         return tiling.layout(node.shape)
     reductions = [(reader, edge) for reader, edge in graph.readers[node] if reader.reduced]
+    others = [(reader, edge) for reader, edge in graph.readers[node] if not reader.reduced]
 
     def cost(axis: int) -> float:
-        size = node.shape[axis]
-        lines, vectors = math.prod(node.shape) // size, ceil_div(size, tiling.width_for(size))
-        across = [edge.axes[axis] >= len(reader.shape) for reader, edge in reductions]
-        # A sum along the vectors ends in adding up their lanes, which costs about three operations.
-        operations = lines * (vectors * (1 + len(reductions)) + 3 * sum(across) * (tiling.width > 1))
-        return operations * (1.1 if across[:1] == [True] else 1)
+        total, first_is_across = 0.0, None
+        for reader, edge in reductions + others[:1]:
+            sizes = [tiling.rows if size == ROWS else size for size in reader.shape + reader.reduced]
+            own = next((k for k in range(len(sizes)) if step_along(edge.axes[axis], k) == 1), None)
+            size, across = 1 if own is None else sizes[own], own is not None and own >= len(reader.shape)
+            lines = math.prod(n for k, n in enumerate(sizes) if runs_along(edge.axes, k)) / size
+            # A sum along the vectors ends in adding up their lanes, which costs about three operations.
+            total += lines * (ceil_div(size, tiling.width_for(size)) + 3 * across * (tiling.width > 1))
+            first_is_across = across if first_is_across is None else first_is_across
+        return total * (1.1 if first_is_across else 1)
 
     return tiling.layout(node.shape, min(range(len(node.shape)), key=cost))

@@ -62,6 +62,12 @@ def divide(a: Any, b: Any, rounding_mode: str | None = None) -> Traced:
     return a / b
 
 
+def shift_right(x: Traced, places: int) -> Traced:
+    if not (isinstance(places, int) and 0 <= places < 32):
+        raise NotCompilable("it shifts only by a fixed number of places, below 32")
+    return elementwise("shr", x, places)
+
+
 def lerp(start: Traced, end: Traced, weight: Any) -> Traced:
     """It measures from the nearer end, as torch does, so that a weight of 1 gives exactly `end`."""
     weight = _like(start, weight)
@@ -116,6 +122,7 @@ ELEMENTWISE: dict[str, Callable[..., Traced]] = {
     "addcdiv": lambda x, a, b, value=1: x + value * a / b,
     "div": divide,
     "pow": power,
+    "__rshift__": shift_right,
     "abs": absolute,
     "round": lambda x: _rounding("rint")(x),
     "where": where,
@@ -147,7 +154,9 @@ COUNTS_BOOLEANS += ("maximum", "minimum", "clamp", "clamp_min", "clamp_max")
 
 # Each gives the one number that fills the result.
 FILLED: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero", "empty_like", "_efficientzerotensor"), lambda *_, **__: 0),
+    **dict.fromkeys(
+        ("zeros", "zeros_like", "new_zeros", "zero", "empty_like", "_efficientzerotensor"), lambda *_, **__: 0
+    ),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda *_, **__: 1),
     **dict.fromkeys(("full", "full_like", "new_full", "scalar_tensor"), lambda *given, **_: given[-1]),
 }
@@ -161,11 +170,18 @@ def _transpose(x: Traced, first: int = 0, second: int = -1) -> Traced:
 
 
 def _product(a: Traced, b: Traced) -> Traced:
-    """Of matrices, or of a matrix and a vector, or of two vectors."""
-    if len(b.shape) == 2:
-        a, b = a.reshape((a.shape[0], 1, a.shape[1])), _transpose(b)  # type: ignore[assignment]
+    """Of matrices or stacks of them, or of a matrix and a vector, or of two vectors."""
+    if len(b.shape) > 1:
+        a, b = a.reshape((*a.shape[:-1], 1, a.shape[-1])), _transpose(b, -2, -1)
+        b = b.reshape((*b.shape[:-2], 1, *b.shape[-2:]))
     a, b = broadcast([a, b])
     return a.reduce("dot", [len(a.shape) - 1], b)
+
+
+def _product_plus(start: Traced, a: Traced, b: Traced, beta: float = 1, alpha: float = 1) -> Traced:
+    product = _product(a, b)
+    product = alpha * product.reshape(product.shape[:-1])
+    return product + beta * start if beta else product
 
 
 def _reduction(operation: str, x: Traced | Flat, dim: Sequence[int] | None = None, *_: Any, **__: Any) -> Traced:
@@ -226,23 +242,12 @@ def _logsumexp(x: Traced, dim: Sequence[int], keepdim: bool = False) -> Traced:
     return top + log(_reduction("sum", exp(x - top), dim))
 
 
-def _join(vectors: Sequence[Traced | Flat], dim: int = 0) -> Flat:
-    if any(isinstance(vector, Traced) and (len(vector.shape) != 1 or ROWS in vector.shape) for vector in vectors):
-        raise NotCompilable("it joins tensors")
-    return Flat(tuple(part for vector in vectors for part in Flat.of(vector).parts))
-
-
-def _split(x: Traced | Flat, sizes: Sequence[int], dim: int = 0) -> Sequence[Traced | Flat]:
-    if isinstance(x, Traced) and (not x.dims or len(sizes) == 1):
-        return [x] * len(sizes)
-    return Flat.of(x).split(sizes)
-
-
 # Each takes operands of the result's kind, and its result is then reshaped to torch's.
 STRUCTURAL: dict[str, Callable[..., Any]] = {
     **dict.fromkeys(("view", "_unsafe_view", "squeeze", "unsqueeze"), lambda x, *_: x),
     **dict.fromkeys(("t", "transpose"), _transpose),
-    **dict.fromkeys(("mm", "mv", "dot"), _product),
+    **dict.fromkeys(("mm", "bmm", "mv", "dot"), _product),
+    **dict.fromkeys(("addmm", "baddbmm", "addmv"), _product_plus),
     **{name: partial(_reduction, name) for name in ("sum", "amax", "amin")},
     "permute": Traced.permute,
     "any": partial(_truth, "amax"),
@@ -254,6 +259,5 @@ STRUCTURAL: dict[str, Callable[..., Any]] = {
     "_softmax": _softmax,
     "_log_softmax": _log_softmax,
     "logsumexp": _logsumexp,
-    "cat": _join,
-    "split_with_sizes": _split,
 }
+TAKES_FLAT = ("view", "_unsafe_view", "sum", "amax", "amin", "any", "all", "max", "min", "mean", "linalg_vector_norm")

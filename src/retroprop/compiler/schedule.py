@@ -5,11 +5,12 @@ stays in registers: a product shares its nest with the update that uses it, for 
 """
 
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from graphlib import CycleError, TopologicalSorter
+from typing import Any
 
-from retroprop.compiler.graph import LEAVES, ROWS, Edge, Graph, Name, Node
+from retroprop.compiler.graph import LEAVES, Axes, Edge, Graph, Name, Node, renamed
 
 # These take so many instructions that a tile should not repeat them.
 LONG_FUNCTIONS = ("exp", "expm1", "log", "log1p", "sigmoid", "tanh", "erf", "sin", "cos", "atan", "pow")
@@ -25,15 +26,24 @@ class Nest:
     axes: dict[Node, tuple[int, ...]] = field(default_factory=dict)
     nodes: list[Node] = field(default_factory=list)
 
-    def axes_of(self, reader: Node, edge: Edge) -> tuple[int, ...]:
+    def axes_of(self, reader: Node, edge: Edge) -> Axes:
         """The nest's axes along which an operand runs. A reduction's further axes come after the nest's own."""
         own = self.axes[reader] + tuple(range(len(self.shape), len(self.shape) + len(reader.reduced)))
-        return tuple(own[axis] for axis in edge.axes)
+        return renamed(edge.axes, own)
+
+    def target_of(self, node: Node) -> Axes:
+        """The nest's axes through the memory that a node is written to."""
+        return self.axes[node] if node.target is None else renamed(node.target, self.axes[node])
 
     @cached_property
     def loads(self) -> list[tuple[Node, Edge]]:
         """Each operand that comes from outside the nest, after its reader."""
-        return [(node, edge) for node in self.nodes for edge in node.operands if edge.node not in self.axes]
+        return [
+            (node, edge)
+            for node in self.nodes
+            for edge in node.operands
+            if edge.node not in self.axes and not self.only_waits
+        ]
 
     @cached_property
     def reductions(self) -> list[Node]:
@@ -48,13 +58,16 @@ class Nest:
         return {edge.node.detail for _, edge in self.loads if edge.node.operation == "input"}
 
     @property
-    def has_rows(self) -> bool:
-        return ROWS in self.shape
+    def only_waits(self) -> bool:
+        """An assembled tensor is whole once its pieces' nests have run."""
+        return self.nodes[0].operation == "assembled"
 
     def reads_in_step(self, operand: Node, writer: Node) -> bool:
         """Whether it reads each entry of the operand only at the moment that it computes the writer's."""
         reads = [(reader, edge) for reader, edge in self.loads if edge.node is operand]
-        return all(not reader.reduced and self.axes_of(reader, edge) == self.axes[writer] for reader, edge in reads)
+        return all(
+            not reader.reduced and self.axes_of(reader, edge) == self.target_of(writer) for reader, edge in reads
+        )
 
 
 def schedule(graph: Graph, cuts: frozenset[Cut] = frozenset()) -> list[Nest]:
@@ -80,7 +93,7 @@ def with_copies(graph: Graph) -> Graph:
         [(node, axes)] = store.operands
         if node.operation == "input":
             node = Node("copy", node.kind, node.shape, (node.whole,))
-        stores.append(Node("store", store.kind, store.shape, (Edge(node, axes),), detail=store.detail))
+        stores.append(replace(store, operands=(Edge(node, axes),)))
     return Graph(stores, graph.captured)
 
 
@@ -89,7 +102,10 @@ def _group(graph: Graph, cuts: frozenset[Cut]) -> tuple[list[Nest], list[Cut]]:
     computed = [node for node in graph.nodes if node.operation not in LEAVES]
 
     def fuses(reader: Node, edge: Edge) -> bool:
-        return not reader.reduced and len(edge.axes) == len(reader.shape) and (edge.node, reader) not in cuts
+        in_step = not reader.reduced and len(edge.axes) == len(reader.shape) and edge.is_plain
+        return (
+            in_step and "assembled" not in (reader.operation, edge.node.operation) and (edge.node, reader) not in cuts
+        )
 
     lateness: dict[Node, int] = {}  # how many nests must follow a node's own
     for node in reversed(computed):
@@ -101,9 +117,7 @@ def _group(graph: Graph, cuts: frozenset[Cut]) -> tuple[list[Nest], list[Cut]]:
             nest_of[first] = nest = Nest(first.shape, lateness[first], {first: first.whole.axes})
             waiting = [first]
             while waiting:
-                for other, axes, link in _neighbours(graph, nest, waiting.pop()):
-                    if lateness.get(other) != nest.lateness:
-                        continue
+                for other, axes, link in _neighbours(graph, nest, waiting.pop(), lateness):
                     if other not in nest.axes:
                         nest_of[other], nest.axes[other] = nest, axes
                         waiting.append(other)
@@ -113,11 +127,18 @@ def _group(graph: Graph, cuts: frozenset[Cut]) -> tuple[list[Nest], list[Cut]]:
     return list(dict.fromkeys(nest_of.values())), misfits
 
 
-def _neighbours(graph: Graph, nest: Nest, node: Node) -> Iterator[tuple[Node, tuple[int, ...], Cut]]:
+def _neighbours(graph: Graph, nest: Nest, node: Node, lateness: dict[Node, int]) -> Iterator[tuple[Node, Any, Cut]]:
+    """Those that are as late as the node, and so fuse with it, with their axes in its nest."""
     for edge in node.operands:
-        yield edge.node, nest.axes_of(node, edge), (edge.node, node)
+        if lateness.get(edge.node) == nest.lateness:
+            yield edge.node, nest.axes_of(node, edge), (edge.node, node)
     for reader, edge in graph.readers[node]:
-        yield reader, tuple(axis for _, axis in sorted(zip(edge.axes, nest.axes[node], strict=True))), (node, reader)
+        if lateness[reader] == nest.lateness:
+            yield (
+                reader,
+                tuple(axis for _, axis in sorted(zip(edge.axes, nest.axes[node], strict=True))),
+                (node, reader),
+            )
 
 
 def _needed_cuts(graph: Graph, nest: Nest) -> Iterator[Cut]:
@@ -149,6 +170,6 @@ def _readers_first(nests: list[Nest]) -> dict[Nest, list[Nest]]:
 def _rows_first(graph: Graph, nests: list[Nest]) -> list[Nest]:
     waiting = set(graph.after_rows)
     for nest in nests:
-        if any(node in waiting for node in (*nest.nodes, *(edge.node for _, edge in nest.loads))):
+        if any(node in waiting for node in (*nest.nodes, *(edge.node for own in nest.nodes for edge in own.operands))):
             waiting.update(nest.nodes)
     return sorted(nests, key=lambda nest: nest.nodes[0] in waiting)

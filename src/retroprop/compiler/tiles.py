@@ -1,15 +1,20 @@
 """Writes one nest as loops over tiles, whose running sums stay in registers."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import nullcontext
+from functools import cache
+from itertools import combinations, product
 from typing import Any, NamedTuple
 
-from retroprop.compiler.graph import ROWS, Edge, Node
-from retroprop.compiler.layout import TALLEST_TILE, Layout, Tiling, ceil_div
+from retroprop.compiler.buffers import Access, Buffer, Place
+from retroprop.compiler.graph import ROWS, Edge, Node, renamed, runs_along
+from retroprop.compiler.layout import TALLEST_TILE, ceil_div
+from retroprop.compiler.placement import Placement
 from retroprop.compiler.schedule import LONG_FUNCTIONS, Nest
-from retroprop.compiler.values import FLOATS, Array, Index, Machine, Value, Variable, larger, smaller, total_of, where
+from retroprop.compiler.values import FLOATS, Index, Machine, Value, Variable, larger, smaller, total_of, where
 
+_SUMS_IN_FLIGHT = 6  # with fewer, each multiply-add waits for the one before
 _UNROLLED_VECTORS = 96  # a nest this small is written out in full
 
 
@@ -23,46 +28,6 @@ class Share(NamedTuple):
 
     thread: Any
     threads: Any
-
-
-class Place(NamedTuple):
-    """One vector of a nest. It runs along `axis` from `index`, and only its first `filled` numbers are entries."""
-
-    index: tuple[Index, ...]
-    axis: int | None = None
-    width: int = 1
-    filled: int = 1
-
-
-class Buffer(NamedTuple):
-    """A tensor in memory. Booleans are held as whole numbers."""
-
-    array: Array
-    layout: Layout
-
-    def load(self, axes: Sequence[int], place: Place) -> Value:
-        """Its entries at a place of a nest, along whose `axes` it runs."""
-        index = [place.index[axis] for axis in axes]
-        if place.width == 1 or place.axis not in axes:
-            return self.array.load(self.layout.offset(index))
-        if (along := axes.index(place.axis)) == self.layout.axis:
-            return self.array.load(self.layout.offset(index), place.width)
-        machine = self.array.machine
-        numbers = [self.array.load(offset) for offset in self._offsets(index, along, place.filled)]
-        return machine.joined(numbers + [machine.constant(0, self.array.kind, 1)] * (place.width - place.filled))
-
-    def store(self, axes: Sequence[int], place: Place, value: Value) -> None:
-        machine, index = self.array.machine, [place.index[axis] for axis in axes]
-        if place.width == 1:
-            return self.array.store(self.layout.offset(index), value)
-        value = machine.padded(machine.fit(value, self.array.kind, place.width), place.width, place.filled)
-        if (along := axes.index(place.axis)) == self.layout.axis:  # type: ignore[arg-type]
-            return self.array.store(self.layout.offset(index), value, place.width)
-        for k, offset in enumerate(self._offsets(index, along, place.filled)):
-            self.array.store(offset, machine.shuffle(value, value, [k]))
-
-    def _offsets(self, index: list[Index], along: int, count: int) -> list[Index]:
-        return [self.layout.offset([i + k * (axis == along) for axis, i in enumerate(index)]) for k in range(count)]
 
 
 def is_shared_store(node: Node) -> bool:
@@ -99,53 +64,101 @@ class Tiles:
     def __init__(
         self,
         machine: Machine,
-        tiling: Tiling,
+        placement: Placement,
         nest: Nest,
-        axis: int | None,
         buffers: dict[Node, Buffer],
         rows: Span,
         share: Share | None,
         pending: dict[Node, list[Edge]],
+        unrolls: bool,
     ) -> None:
-        self.machine, self.tiling, self.nest, self.axis = machine, tiling, nest, axis
-        self.buffers, self.rows, self.share, self.pending = buffers, rows, share, pending
-        self._across = {node: self._vectors_axis(node) for node in nest.reductions}
+        self.machine, self.tiling, self.nest, self.axis = machine, placement.tiling, nest, placement.axes[nest]
+        self.rows, self.share, self._by_rows = rows, share, nest in placement.by_rows
+        self._across = {node: placement.across(nest, node, self.axis) for node in nest.reductions}
+        self._reads = {
+            (r, e): Access.of(buffers[e.node], nest.axes_of(r, e)) for r, e in nest.loads if e.node in buffers
+        }
+        self._writes = {node: Access.of(buffers[node], nest.target_of(node)) for node in nest.nodes if node in buffers}
+        self._adds = {
+            node for node in self._writes if node.operation == "piece" and placement.graph.readers[node][0][0].detail
+        }
+        self._owed = {
+            (reader, edge): [
+                Access.of(buffers[side], renamed(axes, nest.axes_of(reader, edge))) for side, axes in pending[edge.node]
+            ]  # type: ignore[arg-type]
+            for reader, edge in nest.loads
+            if edge.node in pending
+        }
         self._loaded: dict[tuple, Value] = {}
         sizes = nest.shape + max((node.reduced for node in nest.reductions), default=(), key=math.prod)
-        vectors = math.prod(sizes) / (1 if not sizes else tiling.width_for(max(sizes)))
-        self._unrolls = tiling.unrolls and ROWS not in sizes and vectors <= _UNROLLED_VECTORS
+        vectors = math.prod(sizes) / (1 if not sizes else self.tiling.width_for(max(sizes)))
+        self._unrolls = unrolls and ROWS not in sizes and vectors <= _UNROLLED_VECTORS
 
     def write(self) -> None:
-        shape, axis, tiling = self.nest.shape, self.axis, self.tiling
+        shape, axis = self.nest.shape, self.axis
         if axis is None:
             return self._tile([Place(())])
+        width, blocks = self._tile_shape(axis)
+        plain = dict.fromkeys((k for k in range(len(shape)) if k not in blocks), 1)
+        loops = plain | blocks
+        if self._by_rows and ROWS not in shape:  # each vector of rows is finished while it is in the cache
+            loops, shared = {axis: blocks[axis]} | loops, axis
+        elif not self.tiling.panelled:
+            shared = max(loops, key=lambda k: shape[k] // loops[k])
+        else:  # a mere walk shares out whole panels: threads that write close together fight over the cache's lines
+            shared = list(blocks)[-1] if self.nest.reductions else axis
+        for spans in self._nested(list(loops.items()), shared):
+            ranges = [
+                [spans[k][0] + step for step in range(spans[k][1])] if k != axis else [Index()]
+                for k in range(len(shape))
+            ]
+            first, count = spans[axis]
+            self._tile(
+                [
+                    Place((*index[:axis], first + k, *index[axis + 1 :]), axis, width, min(width, count - k))
+                    for index in product(*ranges)
+                    for k in range(0, count, width)
+                ]
+            )
+
+    def _tile_shape(self, axis: int) -> tuple[int, dict[int, int]]:
+        """The width of a vector, and how many entries a tile takes along the vectors' axis and some others."""
+        shape, tiling, reductions = self.nest.shape, self.tiling, self.nest.reductions
         width, others = tiling.width_for(shape[axis]), [k for k in range(len(shape)) if k != axis]
-        tiled = bool(self.nest.reductions) or (others != [] and not self.nest.has_rows)
-        down = max(others, key=lambda k: (shape[k] == ROWS, shape[k])) if tiled and others else None
+        operands = [self.nest.axes_of(node, edge) for node in reductions[:1] for edge in node.operands[:2]]
+        uses = tuple(frozenset(k for k in range(len(shape)) if runs_along(axes, k)) for axes in operands)
+
+        def reuse(k: int) -> tuple:
+            return shape[k] == ROWS, not any({k, axis} <= own for own in uses), shape[k]
+
+        down = [max(others, key=reuse)] if others and (reductions or (tiling.panelled and ROWS not in shape)) else []
         if any(across is not None for across in self._across.values()):
             # Each entry has a vector of running sums, so a tile holds few entries.
-            height = 1 if down is None else 3
-            block = min(1 << (tiling.accumulators // height).bit_length() - 1, max(width, 4))
+            block = min(1 << (tiling.accumulators // (3 if down else 1)).bit_length() - 1, max(width, 4))
             width = min(width, block)
-            block = width if shape[axis] == ROWS else block
-        else:
-            vectors = 1 if not tiled or shape[axis] == ROWS else min(tiling.panel, ceil_div(shape[axis], width))
-            block = vectors * width
-            height = max(1, min(TALLEST_TILE, tiling.accumulators // vectors)) if self.nest.reductions else 1
-        # A mere walk shares out whole panels: threads that write close together fight over the cache's lines.
-        shares_lines = down is not None and bool(self.nest.reductions)
-        index = [Index()] * len(shape)
-        for _ in self._plain_loops([k for k in others if k != down], shape, index):
-            for first, count in self._blocks(shape[axis], block, None if shares_lines else self.share):
-                for top, lines in self._line_tiles(down, height, self.share if shares_lines else None):
-                    places = []
-                    for line in range(lines):
-                        for k in range(0, count, width):
-                            index[axis] = first + k
-                            if down is not None:
-                                index[down] = top + line
-                            places.append(Place(tuple(index), axis, width, min(width, count - k)))
-                    self._tile(places)
+            return width, {axis: width if shape[axis] == ROWS else block} | dict.fromkeys(down, 3)
+        vectors = (
+            1 if shape[axis] == ROWS or not (down or reductions) else min(tiling.panel, ceil_div(shape[axis], width))
+        )
+        if reductions and not tiling.panelled:
+            most = 1 if self._by_rows and self.share else vectors
+            sizes = tuple(ceil_div(size, width) if k == axis else size for k, size in enumerate(shape))
+            heights = dict(_best_tile(sizes, axis, most, uses, tiling.accumulators // max(1, len(reductions) // 2)))
+            return width, heights | {axis: heights[axis] * width}
+        height = max(1, min(TALLEST_TILE, tiling.accumulators // vectors)) if reductions else 1
+        return width, {axis: vectors * width} | dict.fromkeys(down, height)
+
+    def _nested(self, loops: list[tuple[int, int]], shared: int) -> Iterator[dict[int, tuple[Index, int]]]:
+        """For each axis, the start and the length of a block."""
+        if not loops:
+            yield {}
+            return
+        (axis, block), size = loops[0], self.nest.shape[loops[0][0]]
+        is_tall = size == ROWS and axis != self.axis and block > 1
+        for span in (
+            self._row_tiles(block) if is_tall else self._blocks(size, block, self.share if axis == shared else None)
+        ):
+            yield from ({axis: span} | inner for inner in self._nested(loops[1:], shared))
 
     def _tile(self, places: list[Place]) -> None:
         nest = self.nest
@@ -159,15 +172,14 @@ class Tiles:
                     known[node] = self._compute(node, operands)
             if any(store.operands[0].node.operation == "where" for store in nest.stores.values()):
                 self.machine.forget_loads()  # or LLVM makes a masked store, which takes AMD cores 20 cycles
-            for node in nest.nodes:
-                if node in self.buffers:
-                    once = not nest.shape and is_shared_store(node)
-                    with self.machine.when(self.share.thread == 0) if self.share and once else nullcontext():
-                        self.buffers[node].store(nest.axes[node], place, known[node])
+            for node, access in self._writes.items():
+                once = not nest.shape and is_shared_store(node)
+                with self.machine.when(self.share.thread == 0) if self.share and once else nullcontext():
+                    access.store(place, known[node] + access.load(place) if node in self._adds else known[node])
 
     def _compute(self, node: Node, operands: list[Value]) -> Value:
         machine, operation = self.machine, node.operation
-        if operation in ("store", "copy", "cast"):
+        if operation in ("store", "piece", "copy", "cast"):
             return operands[0].to(node.kind)
         if operation == "where":
             return machine.where(*operands)
@@ -180,36 +192,20 @@ class Tiles:
         return machine.apply(operation, *operands)
 
     def _load(self, reader: Node, edge: Edge, place: Place) -> Value:
-        return self._load_along(edge.node, self.nest.axes_of(reader, edge), place)
+        if edge.node.operation == "constant":
+            return self.machine.constant(edge.node.detail, edge.node.kind, 1)
+        return self._read(self._reads[reader, edge], place, self._owed.get((reader, edge))).to(edge.node.kind)
 
-    def _load_along(self, node: Node, axes: tuple[int, ...], place: Place) -> Value:
-        if node.operation == "constant":
-            return self.machine.constant(node.detail, node.kind, 1)
-        width = place.width if place.axis in axes else 1
-        key = (node, width, width > 1 and axes.index(place.axis), *(place.index[axis].key for axis in axes))  # type: ignore[arg-type]
+    def _read(self, access: Access, place: Place, owed: list[Access] | None = None) -> Value:
+        form = (place.axis, place.width, place.filled, access.axes) if access.is_vector(place) else None
+        key = (access.array.handle, access.array.offset(access.offset(place.index)).key, form)
         if key not in self._loaded:
-            value = self.buffers[node].load(axes, place).to(node.kind)
-            if node in self.pending:
-                p, q = (self._load_along(side, (axes[along],), place) for side, (along,) in self.pending[node])
-                value = value - p * q
-                self.buffers[node].store(axes, place._replace(filled=place.width), value)
+            value = access.load(place)
+            if owed:
+                value = value - self._read(owed[0], place) * self._read(owed[1], place)
+                access.store(place._replace(filled=place.width), value)
             self._loaded[key] = value
         return self._loaded[key]
-
-    def _vectors_axis(self, node: Node) -> int | None:
-        """The reduced axis along which the operands' vectors run, unless they can run along the nest's."""
-        along = [
-            (axes, axes[self.buffers[edge.node].layout.axis])  # type: ignore[index]
-            for edge in node.operands
-            if (axes := self.nest.axes_of(node, edge))
-        ]
-        suits = self.axis is not None and all(own == self.axis for axes, own in along if self.axis in axes)
-        if self.tiling.width == 1 or suits:
-            return None
-        for axis, size in enumerate(node.reduced, len(self.nest.shape)):
-            if size != ROWS and {own for axes, own in along if axis in axes} == {axis}:
-                return axis
-        return None
 
     def _reduce(self, node: Node, places: list[Place]) -> list[Value]:
         machine, tiling, rank, across = self.machine, self.tiling, len(self.nest.shape), self._across[node]
@@ -218,13 +214,14 @@ class Tiles:
         if across is None:
             entries, width, step = places, places[0].width, 1
         else:
-            entries = [Place(_moved(place, k)) for place in places for k in range(place.filled)]
+            entries = [Place(place.moved(k)) for place in places for k in range(place.filled)]
             width = step = tiling.width_for(shape[inner])
         # Few sums in flight cannot hide the adder's latency, so each is split into chains.
+        terms = [node.operands[k : k + 2] for k in range(0, len(node.operands), 2)]
         splits = tiling.width > 1 and ROWS not in shape
-        chains = max(1, min(8 // len(entries), ceil_div(shape[inner], step) // 2)) if splits else 1
-        block = max(chains, 2) if across is None else tiling.panel * step
-        lanes = max((self.buffers[e.node].array.lanes for e in node.operands if e.node in self.buffers), default=1)
+        chains = max(1, min(8 // len(entries), ceil_div(shape[inner], step) * len(terms) // 2)) if splits else 1
+        block = max(ceil_div(chains, len(terms)), 1 + tiling.panelled) if across is None else tiling.panel * step
+        lanes = max((self._reads[node, e].array.lanes for e in node.operands if (node, e) in self._reads), default=1)
         start = machine.constant(neutral, node.kind, width * lanes)
         sums = [[Variable(start) for _ in entries] for _ in range(chains)]
         index = [Index()] * len(shape)
@@ -233,13 +230,13 @@ class Tiles:
             for first, count in self._blocks(shape[inner], 1 if shape[inner] == ROWS else block):
                 self._loaded = {}
                 totals = [[total.value for total in chain] for chain in sums]
-                for k in range(0, count, step):
-                    index[inner], chain = first + k, totals[k // step % chains]
+                for turn, (edges, k) in enumerate(product(terms, range(0, count, step))):
+                    index[inner], chain = first + k, totals[turn % chains]
                     for number, entry in enumerate(entries):
                         place = entry._replace(index=(*entry.index, *index[rank:]))
                         if across is not None:
                             place = Place(place.index, inner, width, min(width, count - k))
-                        term, *factor = (self._load(node, edge, place) for edge in node.operands)
+                        term, *factor = (self._load(node, edge, place) for edge in edges)
                         if across is not None and neutral:
                             term = machine.padded(term, width, place.filled, neutral)
                         chain[number] = combine(chain[number], term * factor[0] if factor else term)
@@ -294,18 +291,34 @@ class Tiles:
     def _few_turns(self) -> int:
         return 0 if self.nest.reductions or self.tiling.width == 1 else 4
 
-    def _line_tiles(self, axis: int | None, height: int, share: Share | None) -> Iterator[tuple[Index, int]]:
-        if axis is None:
-            yield Index(), 1
-        elif self.nest.shape[axis] != ROWS or height == 1:
-            yield from self._blocks(self.nest.shape[axis], height, share)
-        else:  # short tiles finish, so that little work is wasted, and none on another thread's rows
-            short, (first, last) = 2 - height % 2, self.rows
-            tall_end = first + (last - first + (short - 1)) // height * height
-            yield from ((Index.of(row), height) for row in self.machine.loop(first, tall_end, height))
-            if short < height:
-                yield from ((Index.of(row), short) for row in self.machine.loop(tall_end, last, short))
+    def _row_tiles(self, height: int) -> Iterator[tuple[Index, int]]:
+        """Short tiles finish, so that little work is wasted, and none on another thread's rows."""
+        short, (first, last) = 2 - height % 2, self.rows
+        tall_end = first + (last - first + (short - 1)) // height * height
+        yield from ((Index.of(row), height) for row in self.machine.loop(first, tall_end, height))
+        if short < height:
+            yield from ((Index.of(row), short) for row in self.machine.loop(tall_end, last, short))
 
 
-def _moved(place: Place, steps: int) -> tuple[Index, ...]:
-    return tuple(index + steps if axis == place.axis else index for axis, index in enumerate(place.index))
+@cache
+def _best_tile(
+    sizes: tuple[int, ...], axis: int, most_vectors: int, uses: tuple[frozenset[int], ...], accumulators: int
+) -> tuple[tuple[int, int], ...]:
+    """Heights along the vectors' axis and up to two others. `uses` holds the axes along which each operand runs."""
+
+    def cost(tile: tuple[tuple[int, int], ...]) -> float:
+        sums = math.prod(height for _, height in tile)
+        loads = sum(math.prod(height for k, height in tile if k in own) for own in uses)
+        share_of_all = math.prod(ceil_div(sizes[k], height) / sizes[k] for k, height in tile)
+        short_tiles = sum(sizes[k] % height > 0 for k, height in tile)  # each sort is more code
+        return share_of_all * (max(sums, loads, _SUMS_IN_FLIGHT) + loads / 4) * 1.1**short_tiles * (1 + sums / 100)
+
+    others = [k for k in range(len(sizes)) if k != axis]
+    tiles = (
+        ((axis, vectors), *zip(chosen, heights, strict=True))
+        for vectors in range(1, most_vectors + 1)
+        for chosen in combinations(others, min(2, len(others)))
+        for heights in product(*(range(1, min(sizes[k], 12) + 1) for k in chosen))
+        if vectors * math.prod(heights) <= max(accumulators, vectors)
+    )
+    return min(tiles, key=cost)

@@ -9,7 +9,6 @@ import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
-from dataclasses import replace
 from itertools import count, islice
 from typing import Any
 
@@ -18,10 +17,12 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.weak import WeakTensorKeyDictionary
 
-from retroprop.compiler import operations
-from retroprop.compiler.graph import ROWS, Edge, Graph, Name, Node, NotCompilable, in_order
+from retroprop.compiler import indexing, operations
+from retroprop.compiler.graph import ROWS, Graph, Name, Node, NotCompilable, in_order
+from retroprop.compiler.simplifying import rewritten, simplified
 from retroprop.compiler.traced import Builder, Flat, Shape, Traced, part_by_part
 from retroprop.compiler.values import BYTES, COMPARISONS, FLOATS
 
@@ -64,10 +65,11 @@ def _recordings(function: Function, inputs: Inputs, label: str) -> Iterator[Grap
     """Each on another number of rows. The rows' axis is known by its length, so no other axis may have that."""
     sizes = [math.prod(size for size in shape if size != ROWS) for shape, _ in inputs.values()]
     taken = {size for shape, _ in inputs.values() for size in shape} | {*sizes, *_sums_by_name(inputs, sizes)}
+    has_rows = any(ROWS in shape for shape, _ in inputs.values())  # if not, no length is ever taken for theirs
     for rows in count(_FEWEST_ROWS):
         if rows not in taken:
             with suppress(_RowsMistakable):
-                yield _record(function, inputs, rows, label)
+                yield _record(function, inputs, rows if has_rows else -rows, label)
 
 
 def _sums_by_name(inputs: Inputs, sizes: list[int]) -> list[int]:
@@ -95,10 +97,9 @@ def _record(function: Function, inputs: Inputs, rows: int, label: str) -> Graph:
             raise NotCompilable(f"it fails on made-up numbers ({error!r:.200})") from error
     stores = []
     for name, result in results.items():
-        if isinstance(result, Flat):
-            raise NotCompilable("it joins tensors")
+        result = result.joined() if isinstance(result, Flat) else result
         store = (result.to(_kind(inputs[name][1])) if name in inputs else result).stored_as(name)
-        if store.operands[0].node.detail != name or store.operands[0].axes != store.whole.axes:
+        if store.operands[0].node.detail != name or store.operands[0].axes != store.target:
             stores.append(store)
     return recorder.graph(stores)
 
@@ -126,7 +127,7 @@ class _Recorder(DispatchMode):
     def __init__(self, rows: int, label: str) -> None:
         super().__init__()
         self.rows, self.label, self.builder = rows, label, Builder()
-        self._generator = torch.Generator().manual_seed(rows)
+        self._generator = torch.Generator().manual_seed(abs(rows))
         self._traced = WeakTensorKeyDictionary()  # a tensor's stand-in, and its memory's count of writes by then
         self._writes: Counter[int] = Counter()
         self._borrowed: dict[int, Tensor] = {}  # the inputs and the captured tensors, by their memory
@@ -189,6 +190,9 @@ class _Recorder(DispatchMode):
             raise NotCompilable(f"it changes a tensor from outside itself, by {name}()")
         name = name[:-1] if in_place else name
         if not any(name in table for table in _TABLES):
+            given = [x for x in tree_leaves((args, kwargs)) if isinstance(x, Tensor)]
+            if not in_place and all(map(self.is_fixed, given)):  # such as arange(); the result is captured
+                return tree_map_only(Tensor, Tensor.clone, func(*args, **kwargs))
             raise NotCompilable(f"it has no version of {name}()")
         operands, keywords = self._stand_ins(args), {key: self._stand_ins(value) for key, value in kwargs.items()}
         result = func(*args, **kwargs)
@@ -221,41 +225,49 @@ class _Recorder(DispatchMode):
         kind = _kind((result if isinstance(result, Tensor) else result[0]).dtype)
         if name in operations.FILLED:
             return self.builder.constant(operations.FILLED[name](*operands), kind, self._shape(result))
+        is_flat = name in operations.ELEMENTWISE and any(isinstance(operand, Flat) for operand in operands)
+        if is_flat and (parts := part_by_part(operands)):
+            return Flat(tuple(self._elementwise(name, args, own, keywords, kind) for own in parts))
+        if name not in (*operations.TAKES_FLAT, *indexing.TAKES_FLAT):
+            operands = _mapped(operands, lambda x: x.joined() if isinstance(x, Flat) else x)
         if name == "expand":
             return operands[0].expand(self._shape(result))
-        if name in operations.STRUCTURAL:
-            values = operations.STRUCTURAL[name](*_as_kind(operands, kind), **keywords)
+        if name in operations.STRUCTURAL or name in indexing.INDEXING:
+            # An index keeps its kind.
+            fitted = (
+                operands if name in indexing.INDEXING and name not in ("cat", "stack") else _as_kind(operands, kind)
+            )
+            values = (operations.STRUCTURAL | indexing.INDEXING)[name](*fitted, **keywords)
             if isinstance(result, Tensor):
                 return values.reshape(self._shape(result))
             return [value.reshape(self._shape(tensor)) for value, tensor in zip(values, result, strict=True)]
-        working = _working_kind(name, args, kind)
+        return self._elementwise(name, args, operands, keywords, kind).expand(self._shape(result))
 
-        def apply(*given: Any) -> Traced:
-            condition = operations.CONDITIONS.get(name)
-            fitted = [x if place == condition else _as_kind(x, working) for place, x in enumerate(given)]
-            return operations.ELEMENTWISE[name](*fitted, **keywords).to(kind)
-
-        if any(isinstance(operand, Flat) for operand in operands):
-            return Flat(tuple(apply(*parts) for parts in part_by_part(operands))).reshape(self._shape(result))
-        return apply(*operands).expand(self._shape(result))
+    def _elementwise(self, name: str, args: tuple, operands: list, keywords: dict, kind: str) -> Traced:
+        working, condition = _working_kind(name, args, kind), operations.CONDITIONS.get(name)
+        fitted = [x if place == condition else _as_kind(x, working) for place, x in enumerate(operands)]
+        return operations.ELEMENTWISE[name](*fitted, **keywords).to(kind)
 
     def graph(self, stores: list[Node]) -> Graph:
         """Its numbers become inputs, so that a new value of one needs no new code."""
-        new: dict[Node, Node] = {}
-        captured: dict[Name, Tensor] = {}
-        for node in in_order(stores):
+        ranges = {
+            name: torch.arange(count, dtype=torch.float64, device="cpu") for name, count in self.builder.ranges.items()
+        }
+        known, graph = self._captured | ranges, simplified(Graph(stores))
+
+        def with_numbers_as_data(node: Node, copy: Node) -> Node:
             if node.operation == "constant" and node.kind in FLOATS and abs(node.detail) not in _PLAIN_NUMBERS:
-                name = Name(f"{self.label} number {len(captured)}")
-                captured[name] = torch.tensor(node.detail, dtype=torch.float64, device="cpu")
-                new[node] = Node("input", node.kind, detail=name)
-                continue
-            if node.operation == "input" and node.detail in self._captured:
-                captured[node.detail] = self._captured[node.detail]
-            new[node] = replace(node, operands=tuple(Edge(new[edge.node], edge.axes) for edge in node.operands))
-        return Graph([new[store] for store in stores], captured)
+                name = Name(f"{self.label} number {len(graph.captured)}")
+                graph.captured[name] = torch.tensor(node.detail, dtype=torch.float64, device="cpu")
+                return Node("input", node.kind, detail=name)
+            if node.operation == "input" and node.detail in known:
+                graph.captured[node.detail] = known[node.detail]
+            return copy
+
+        return rewritten(graph, with_numbers_as_data)
 
 
-_TABLES = (operations.ELEMENTWISE, operations.STRUCTURAL, operations.FILLED, ("expand",))
+_TABLES = (operations.ELEMENTWISE, operations.STRUCTURAL, operations.FILLED, indexing.INDEXING, ("expand",))
 
 
 def _memory(tensor: Tensor) -> int:
@@ -275,9 +287,12 @@ def _working_kind(name: str, args: tuple, kind: str) -> str:
     return kind
 
 
+def _mapped(operand: Any, function: Callable) -> Any:
+    return [_mapped(item, function) for item in operand] if isinstance(operand, list) else function(operand)
+
+
 def _as_kind(operand: Any, kind: str) -> Any:
-    if isinstance(operand, list):
-        return [_as_kind(item, kind) for item in operand]
-    if isinstance(operand, Flat):
-        return Flat(tuple(part.to(kind) for part in operand.parts))
-    return operand.to(kind) if isinstance(operand, Traced) else operand
+    def cast(x: Any) -> Any:
+        return Flat(tuple(map(cast, x.parts))) if isinstance(x, Flat) else x.to(kind) if isinstance(x, Traced) else x
+
+    return _mapped(operand, cast)

@@ -4,10 +4,11 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple
 
+from retroprop.compiler.buffers import Buffer
 from retroprop.compiler.graph import ROWS, Name
 from retroprop.compiler.layout import Layout, ceil_div
 from retroprop.compiler.routine import Routine
-from retroprop.compiler.tiles import Buffer, Share, Span
+from retroprop.compiler.tiles import Share, Span
 from retroprop.compiler.values import BYTES, INDEX, Array, Index, Machine, Value, smaller, where
 from retroprop.training.engines.compiled.plan import ROW_WEIGHTS, Plan, X, Y
 

@@ -4,7 +4,8 @@ import math
 from collections.abc import Iterable, Iterator
 from typing import Any
 
-from retroprop.compiler.tiles import Buffer, Span
+from retroprop.compiler.buffers import Buffer
+from retroprop.compiler.tiles import Span
 from retroprop.compiler.values import Array, Index, Machine, Value, Variable, where
 from retroprop.training.engines.base import HISTORY
 from retroprop.training.engines.compiled.feeding import Block, Feeder

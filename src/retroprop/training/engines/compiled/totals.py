@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from retroprop.compiler.buffers import Buffer
 from retroprop.compiler.graph import Name
 from retroprop.compiler.layout import ceil_div
-from retroprop.compiler.tiles import Buffer
 from retroprop.compiler.values import Machine
 from retroprop.training.engines.compiled.feeding import Block
 from retroprop.training.engines.compiled.launching import Launcher, Program
