@@ -59,7 +59,8 @@ def _operator(name: str, reflected: bool = False) -> Callable[["Traced", Any], "
 class Traced:
     """A view of a node, which starts at `offsets` along the node's axes.
 
-    A tensor that was joined along a dimension remembers its `parts`, so that slicing one out costs nothing.
+    A tensor that was joined along a dimension remembers its `parts`, so that slicing one out costs nothing. One that
+    was assembled remembers its `pieces`, so that it need not be made if it is only a piece of a larger one.
     """
 
     builder: Builder
@@ -67,6 +68,7 @@ class Traced:
     dimensions: tuple[Dimension, ...]
     offsets: tuple[int, ...]
     parts: tuple[int, tuple[tuple[int, "Traced"], ...]] | None = None  # the dimension, and each start and part
+    pieces: "tuple[Sequence[Piece], set[int]] | None" = None  # and the dimensions that they cut
 
     __add__, __radd__ = _operator("add"), _operator("add", True)
     __sub__, __rsub__ = _operator("sub"), _operator("sub", True)
@@ -156,7 +158,7 @@ class Traced:
         """A copy, if the dimension does not already step evenly through memory."""
         if len(self.dimensions[dim]) <= 1:
             return self
-        return replace(assemble([(self, lambda target: target)], self.shape, {dim}), parts=None)
+        return assemble([(self, lambda target: target)], self.shape, {dim})
 
     def narrow(self, dim: int, start: int, length: int, step: int = 1) -> "Traced":
         if (start, length, step) == (0, self.shape[dim], 1):
@@ -217,6 +219,9 @@ class Traced:
         return Node("store", self.kind, shape, (edge,), detail=name, target=target)
 
 
+Piece = tuple[Traced, Callable[[Traced], Traced]]  # a tensor, and the view of the whole that it is added to
+
+
 @dataclass(frozen=True, eq=False)
 class Flat:
     """Vectors laid end to end. They stay apart, so that splitting them again costs nothing."""
@@ -269,19 +274,20 @@ def place(parts: Sequence[tuple[int, Traced]], dim: int, size: int) -> Traced:
     return replace(whole, parts=(dim, tuple(parts)))
 
 
-def assemble(pieces: Sequence[tuple[Traced, Callable[[Traced], Traced]]], shape: Shape, cut: set[int]) -> Traced:
+def assemble(pieces: Sequence[Piece], shape: Shape, cut: set[int]) -> Traced:
     """Zeros of this shape, to which each piece is added at a view of them. The views cut only the dimensions `cut`."""
+    if len(pieces) == 1 and (inner := pieces[0][0].pieces):
+        outer_view, cut = pieces[0][1], cut | {dim for dim in inner[1] if dim < len(shape)}
+        pieces = [(x, lambda target, view=view: view(outer_view(target))) for x, view in inner[0]]  # type: ignore[misc]
     like, sizes = pieces[0][0], []
     for dim, size in enumerate(shape):
         own = [[size]] if dim in cut else [[factor.size for factor in x.dimensions[dim]] for x, _ in pieces]
         sizes += views.common_cuts(*own) or [size] * (size != 1)
     target = like.builder.whole(Node("assembled", like.kind, tuple(sizes)), shape)
     written = [x.written_to(view(target)) for x, view in pieces if x.number != 0]
-    return (
-        replace(target, node=_assembled(like.builder, target.node, written))
-        if written
-        else like.builder.constant(0, like.kind, shape)
-    )
+    if not written:
+        return like.builder.constant(0, like.kind, shape)
+    return replace(target, node=_assembled(like.builder, target.node, written), pieces=(pieces, cut))
 
 
 def _assembled(builder: Builder, like: Node, written: Sequence[tuple[Shape, Edge, Axes]]) -> Node:
@@ -355,7 +361,7 @@ def _sum_of_assembled(a: Traced, b: Traced) -> Traced | None:
         return None
     pieces = [(piece.shape, piece.operands[0], piece.target) for x in (a, b) for piece, _ in x.node.operands]
     parts = (a.parts[0], a.parts[1] + b.parts[1]) if a.parts and b.parts and a.parts[0] == b.parts[0] else None
-    return replace(a, node=_assembled(a.builder, a.node, pieces), parts=parts)
+    return replace(a, node=_assembled(a.builder, a.node, pieces), parts=parts, pieces=None)
 
 
 def _is_power_of_two(number: Any) -> bool:

@@ -26,7 +26,7 @@ from retroprop.compiler.simplifying import rewritten, simplified
 from retroprop.compiler.traced import Builder, Flat, Shape, Traced, part_by_part
 from retroprop.compiler.values import BYTES, COMPARISONS, FLOATS
 
-Inputs = Mapping[Name, tuple[Shape, torch.dtype]]
+Inputs = Mapping[Name, tuple[Shape, torch.dtype] | Tensor]  # a tensor is used itself, in place of a made-up one
 Function = Callable[[dict[Name, Tensor]], Mapping[Name, Tensor]]
 
 READS_VALUES = ("item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__", "__index__", "__dlpack__")
@@ -63,13 +63,18 @@ class _RowsMistakable(NotCompilable):
 
 def _recordings(function: Function, inputs: Inputs, label: str) -> Iterator[Graph]:
     """Each on another number of rows. The rows' axis is known by its length, so no other axis may have that."""
-    sizes = [math.prod(size for size in shape if size != ROWS) for shape, _ in inputs.values()]
-    taken = {size for shape, _ in inputs.values() for size in shape} | {*sizes, *_sums_by_name(inputs, sizes)}
-    has_rows = any(ROWS in shape for shape, _ in inputs.values())  # if not, no length is ever taken for theirs
+    shapes = [_form(given)[0] for given in inputs.values()]
+    sizes = [math.prod(size for size in shape if size != ROWS) for shape in shapes]
+    taken = {size for shape in shapes for size in shape} | {*sizes, *_sums_by_name(inputs, sizes)}
+    has_rows = any(ROWS in shape for shape in shapes)  # if not, no length is ever taken for theirs
     for rows in count(_FEWEST_ROWS):
         if rows not in taken:
             with suppress(_RowsMistakable):
                 yield _record(function, inputs, rows if has_rows else -rows, label)
+
+
+def _form(given: tuple[Shape, torch.dtype] | Tensor) -> tuple[Shape, torch.dtype]:
+    return (tuple(given.shape), given.dtype) if isinstance(given, Tensor) else given
 
 
 def _sums_by_name(inputs: Inputs, sizes: list[int]) -> list[int]:
@@ -87,7 +92,7 @@ def _same(a: Tensor, b: Tensor) -> bool:
 def _record(function: Function, inputs: Inputs, rows: int, label: str) -> Graph:
     recorder = _Recorder(rows, label)
     with torch.inference_mode(False), torch.no_grad():
-        given = {name: recorder.example(name, *form) for name, form in inputs.items()}
+        given = {name: recorder.example(name, form) for name, form in inputs.items()}
         try:
             with _ValuesHidden(recorder), recorder:
                 results = {name: recorder.traced(tensor) for name, tensor in function(given).items()}
@@ -98,7 +103,7 @@ def _record(function: Function, inputs: Inputs, rows: int, label: str) -> Graph:
     stores = []
     for name, result in results.items():
         result = result.joined() if isinstance(result, Flat) else result
-        store = (result.to(_kind(inputs[name][1])) if name in inputs else result).stored_as(name)
+        store = (result.to(_kind(_form(inputs[name])[1])) if name in inputs else result).stored_as(name)
         if store.operands[0].node.detail != name or store.operands[0].axes != store.target:
             stores.append(store)
     return recorder.graph(stores)
@@ -133,10 +138,12 @@ class _Recorder(DispatchMode):
         self._borrowed: dict[int, Tensor] = {}  # the inputs and the captured tensors, by their memory
         self._captured: dict[Name, Tensor] = {}
 
-    def example(self, name: Name, shape: Shape, dtype: torch.dtype) -> Tensor:
-        sizes = [self.rows if size == ROWS else size for size in shape]
-        values = torch.rand(sizes, generator=self._generator, dtype=torch.float32, device="cpu")
-        tensor = (values if dtype.is_floating_point else values > 0.5).to(dtype)
+    def example(self, name: Name, given: tuple[Shape, torch.dtype] | Tensor) -> Tensor:
+        shape, dtype = _form(given)
+        if isinstance(tensor := given, tuple):
+            sizes = [self.rows if size == ROWS else size for size in shape]
+            values = torch.rand(sizes, generator=self._generator, dtype=torch.float32, device="cpu")
+            tensor = (values if dtype.is_floating_point else values > 0.5).to(dtype)
         self._borrowed[_memory(tensor)] = tensor
         self._bind(tensor, self.builder.input(name, _kind(dtype), shape))
         return tensor
