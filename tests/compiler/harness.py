@@ -1,6 +1,7 @@
 """Compiles a function of tensors by itself, with no training around it, and compares it with torch."""
 
 import math
+from functools import cache
 
 import numpy as np
 import torch
@@ -12,6 +13,7 @@ from retroprop.compiler.native import Kernel, Team, aligned_zeros
 from retroprop.compiler.routine import Routine, captured_values
 from retroprop.compiler.tiles import Buffer, Span
 from retroprop.compiler.tracing import trace
+from retroprop.training.engines.compiled import launching
 
 MOST_ROWS = 24
 ALONG_ENTRIES = Tiling(width=8, lanes=1, accumulators=12, panel=2, rows=MOST_ROWS, rows_width=4, unrolls=False)
@@ -86,3 +88,9 @@ def assert_matches_torch(function, tensors, tiling=ALONG_ENTRIES, with_rows=(), 
     for given, found in zip(members, compiled(function, members, tiling, with_rows), strict=True):
         for name, expected in (given | function(**given)).items():
             assert_same(found[name], expected.detach(), name, **closeness)
+
+
+def forget_kernels(monkeypatch, folder):
+    """Until the test ends, there is an empty cache in this folder, and no kernel from before in memory."""
+    monkeypatch.setenv("RETROPROP_CACHE_DIR", str(folder))
+    monkeypatch.setattr(launching, "_first_of_its_kind", cache(lambda program: program))

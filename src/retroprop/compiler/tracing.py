@@ -270,6 +270,8 @@ def _working_kind(name: str, args: tuple, kind: str) -> str:
         kind = _kind(args[0].dtype)
     elif name.startswith("logical"):
         return "bool"
+    elif kind == "float32" and any(isinstance(x, Tensor) and x.ndim and x.dtype == torch.float64 for x in args):
+        return "float64"  # in place, only the result is narrowed
     if kind == "bool" and name in operations.COUNTS_BOOLEANS:
         return "int32"
     return kind

@@ -1,0 +1,197 @@
+"""One training problem, solved by the compiled engine and by a plain torch loop."""
+
+from dataclasses import dataclass
+from functools import cached_property, partial
+from itertools import pairwise
+from typing import NamedTuple
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from torch import nn
+from torch.nn import functional
+
+import retroprop as rp
+from retroprop.compiler import layout
+from retroprop.training.order import Orders
+from tests.support import flat
+
+ACTIVATIONS = {
+    "tanh": torch.tanh,
+    "sigmoid": torch.sigmoid,
+    "softplus": functional.softplus,
+    "gelu": functional.gelu,
+    "relu": torch.relu,
+}
+# The output's activation, and each output's term of the loss from its sum s.
+LOSSES = {
+    "squared": ("sigmoid", lambda s, y: 0.5 * (s.sigmoid() - y) ** 2),
+    "huber": ("identity", partial(functional.huber_loss, reduction="none")),
+    "binary_cross_entropy": ("sigmoid", partial(functional.binary_cross_entropy_with_logits, reduction="none")),
+    "cross_entropy": ("softmax", lambda s, y: -y * s.log_softmax(-1)),
+    "perceptron": (None, lambda s, y: ((s > 0).to(s) - y) * s),
+}
+_EPS = 1e-3  # with Adam's usual 1e-8, the rounding of a gradient near 0 decides a whole step in float32
+# Our options, and torch's optimiser.
+OPTIMIZERS = {
+    "sgd": ({}, torch.optim.SGD),
+    "decay": ({"weight_decay": 0.1}, partial(torch.optim.SGD, weight_decay=0.1)),
+    "momentum": ({"momentum": 0.6}, partial(torch.optim.SGD, momentum=0.6)),
+    "nesterov": ({"optimizer": "nesterov", "momentum": 0.5}, partial(torch.optim.SGD, momentum=0.5, nesterov=True)),
+    "adam": ({"optimizer": rp.adam(eps=_EPS)}, partial(torch.optim.Adam, eps=_EPS)),
+    "adamw": (
+        {"optimizer": rp.adam(eps=_EPS, decoupled=True), "weight_decay": 0.1},
+        partial(torch.optim.AdamW, eps=_EPS, weight_decay=0.1),
+    ),
+    "rprop": ({"optimizer": "rprop"}, torch.optim.Rprop),
+}
+TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-11}  # as a share of a tensor's change, or of a loss
+
+
+class Outcome(NamedTuple):
+    weights: torch.Tensor
+    losses: dict
+
+
+@dataclass(frozen=True)
+class Case:
+    sizes: tuple
+    rows: int
+    batch_size: int | None
+    members: int = 0  # of a sweep; 0 is one net
+    seed: int = 0
+    dtype: torch.dtype = torch.float64
+    method: str = "delta"
+    optimizer: str = "sgd"
+    activation: str = "tanh"
+    loss: str = "squared"
+    bias: bool = True
+    frozen: bool = False  # whether the first matrix is
+    weighted: bool = False
+    validation: str | None = None  # "rows" or, in a sweep, "masks"
+    order: str = "shared"  # "own", or "fixed" for no shuffling
+    epochs: int = 2
+    threads: int = 2
+    registers: tuple = (32, 12)
+
+    @cached_property
+    def data(self):
+        generator = torch.Generator().manual_seed(self.seed)
+        uniform, count = partial(torch.rand, generator=generator, dtype=self.dtype), max(self.members, 1)
+
+        def table(rows):
+            y = uniform(rows, self.sizes[-1])
+            y = {"cross_entropy": y / y.sum(1, keepdim=True), "perceptron": y.round()}.get(self.loss, y)
+            return 2 * uniform(rows, self.sizes[0]) - 1, y
+
+        weights, masks = uniform(count, self.rows) * (uniform(count, self.rows) > 0.3), uniform(count, self.rows) < 0.3
+        weights[:, :2], masks[:, 0], masks[:, 1] = 1, True, False  # some weight on each side of a mask
+        return {"training": table(self.rows), "rows": table(self.rows // 2 + 3), "weights": weights, "masks": masks}
+
+    @property
+    def lr(self):
+        """A run that is not stable magnifies rounding, whatever computes it."""
+        return 0.5 / max(*self.sizes, 25) / (4 if self.optimizer in ("adam", "adamw", "rprop") else 1)
+
+    def net(self, member=0):
+        """A frozen matrix is the same in all members."""
+        options = {"seed": self.seed + member, "dtype": self.dtype}
+        if self.loss == "perceptron":
+            return rp.Perceptron(self.sizes[0], **options)
+        net = rp.MLP(self.sizes, activation=self.activation, output=LOSSES[self.loss][0], bias=self.bias, **options)
+        if self.frozen:
+            net.layers[0].weight.requires_grad_(False).copy_((self.net() if member else net).layers[0].weight)
+        return net
+
+    def options(self):
+        options = {"lr": self.lr, "epochs": self.epochs, "batch_size": self.batch_size, "method": self.method}
+        options |= {"engine": "kernel" if self.method == "delta" else "compiled", "loss": self.loss}
+        options |= {"shuffle": self.order != "fixed", "shuffle_seed": self.seed} | OPTIMIZERS[self.optimizer][0]
+        if self.members and self.order == "own":
+            options["shuffle_seed"] = [self.seed + member for member in range(self.members)]
+        if self.weighted:
+            options["row_weights"] = self.data["weights"] if self.members else self.data["weights"][0]
+        if self.validation:
+            options["validation" if self.validation == "rows" else "validation_masks"] = self.data[self.validation]
+        return options
+
+    def by_the_kernel(self, threads, **changes):
+        """Each member's outcome."""
+        options = self.options() | changes
+        with (
+            patch.object(torch, "get_num_threads", lambda: threads),
+            patch.object(layout, "vector_registers", lambda: self.registers),
+        ):
+            if self.members:
+                starts = [self.net(member) for member in range(self.members)]
+                result = rp.sweep(starts[0], *self.data["training"], starts=starts, n_jobs=threads, **options)
+                table = result.table.filter(["loss", "validation_loss"])
+                return [Outcome(flat(result.net(k)), dict(table.loc[k])) for k in range(self.members)]
+            run = rp.train(self.net(), *self.data["training"], **options)
+        losses = {"loss": run.loss, "running": run.losses, "updates": run.updates}
+        return [Outcome(flat(run.net), losses | ({"curve": run.validation_losses} if self.validation else {}))]
+
+    def by_torch(self, member):
+        """In float64, from the same numbers. Of retroprop's training it takes only the order of the rows."""
+        net, (x, y) = self.net(member).double(), (part.double() for part in self.data["training"])
+        layers = [layer for layer in net.modules() if isinstance(layer, nn.Linear)]
+        optimizer = OPTIMIZERS[self.optimizer][1]([p for p in net.parameters() if p.requires_grad], lr=self.lr)
+        weights = self.data["weights"][member].double() if self.weighted else torch.ones(self.rows).double()
+        held_out = self.data["masks"][member] & (self.validation == "masks")
+        weights = weights / weights[~held_out].mean()
+
+        def row_losses(x, y):
+            for layer in layers[:-1]:
+                x = ACTIVATIONS[self.activation](layer(x))
+            s = layers[-1](x)
+            terms = LOSSES[self.loss][1](s, y)
+            if self.loss == "perceptron":  # it reports its mistakes
+                terms = terms - terms.detach() + ((s > 0) != y)
+            return terms.sum(1)
+
+        def mean_loss(rows):
+            return ((row_losses(x[rows], y[rows]) * weights[rows]).sum() / weights[rows].sum()).item()
+
+        losses = {"running": [], "curve": [], "updates": 0}
+        for epoch in range(self.epochs):
+            total = 0
+            for rows in self._order(member, epoch).split(self.batch_size or self.rows):
+                rows = rows[~held_out[rows]]
+                if weights[rows].any():
+                    optimizer.zero_grad()
+                    summed = (row_losses(x[rows], y[rows]) * weights[rows]).sum()
+                    (summed / len(rows)).backward()
+                    optimizer.step()
+                    total += summed.item()
+                    losses["updates"] += 1
+            losses["running"].append(total / self.rows)
+            own_rows = row_losses(*(part.double() for part in self.data["rows"])).mean().item()
+            losses["curve"].append(mean_loss(held_out) if self.validation == "masks" else own_rows)
+        return Outcome(flat(net), losses | {"loss": mean_loss(~held_out), "validation_loss": losses["curve"][-1]})
+
+    def _order(self, member, epoch):
+        if self.order == "fixed":
+            return torch.arange(self.rows)
+        seeds = np.array([self.seed + member * (self.order == "own")])
+        return torch.from_numpy(Orders(seeds, self.rows)(range(epoch, epoch + 1))[0, 0]).long()
+
+    def assert_matches_torch(self, outcomes):
+        tolerance, epsilon = TOLERANCE[self.dtype], torch.finfo(self.dtype).eps
+        for member in sorted({0, len(outcomes) // 2, len(outcomes) - 1}):
+            found, expected, start = outcomes[member], self.by_torch(member), self.net(member)
+            ends = np.cumsum([0, *(part.numel() for part in start.parameters())])
+            for number, part in enumerate(slice(*pair) for pair in pairwise(ends)):
+                wanted = expected.weights[part]
+                change = (wanted - flat(start)[part]).abs().max()
+                rounding = epsilon * wanted.abs().max() * (expected.losses["updates"] + 1)  # of each stored weight
+                error = (found.weights[part] - wanted).abs().max()
+                assert error <= tolerance * change + rounding * (change > 0), f"member {member}, parameter {number}"
+            for name, value in found.losses.items():
+                np.testing.assert_allclose(value, expected.losses[name], tolerance, err_msg=f"member {member}, {name}")
+
+
+def same_bits(first, second):
+    return all(
+        torch.equal(a.weights, b.weights) and all(np.array_equal(a.losses[name], b.losses[name]) for name in a.losses)
+        for a, b in zip(first, second, strict=True)
+    )
