@@ -69,11 +69,12 @@ class Routine:
     def run(self, rows: Span | None = None, own_rows: Span | None = None) -> None:
         """A team's thread has filled in its `own_rows`. The caller ends the team's work with a barrier."""
         machine, pending = self.machine, dict(self._pending)
-        rows_apart, read = True, set[Name]()  # since the last barrier
+        # Both tell what has happened since the last barrier.
+        rows_apart, read = any(ROWS in node.shape for node in self.graph.nodes), set[Name]()
         for nest in self.nests:
             is_shared = self.team is not None and not nest.has_rows and any(map(is_shared_store, nest.nodes))
             sums_rows = any(ROWS in node.reduced for node in nest.reductions)
-            if self.team and ((sums_rows and rows_apart) or (is_shared and not read.isdisjoint(nest.stores))):
+            if self.team and ((rows_apart and (sums_rows or is_shared)) or (is_shared and not read.isdisjoint(nest.stores))):
                 machine.barrier()
                 rows_apart, read = False, set()
             rows_apart |= nest.has_rows

@@ -183,7 +183,6 @@ class _KernelRunner(Runner):
                 history: Array = machine.members_array("history", "float64", epoch, len(HISTORY))
                 for column, loss in enumerate(losses):
                     history.store(column, loss)
-        self.block.wait()
 
     def _each_vector(self) -> Iterator[tuple[Index, Value]]:
         width = self.schedule.tiling.width
