@@ -1,4 +1,4 @@
-"""Without a GPU: the kernel's CUDA form, in numba's simulator and through its PTX compiler."""
+"""Without a GPU: the kernels' CUDA form, in numba's simulator and through its PTX compiler."""
 
 from importlib.util import find_spec
 
@@ -10,49 +10,77 @@ pytestmark = pytest.mark.skipif(not find_spec("numba_cuda"), reason="needs the c
 CASES = """
 import numpy as np, torch, retroprop as rp
 x, y = rp.datasets.xor()
+
+def odd(s):
+    whole, flags = (3 * s).int(), torch.logical_xor(s > 0, s.floor()) | s.isnan()
+    others = s.round() + s.ceil() + s.trunc() + s.atan() + s.sin() + s.expm1().clamp(max=2) + (s.abs() + 1) ** 0.3
+    return s + 0.01 * (others + (~whole & 5) - whole.long().abs() + ~flags + flags.any(-1, keepdim=True))
+
 cases = [
-    dict(sizes=[2, 2, 1], x=x, y=y, lr=[0.5, 2], target_loss=0.13, dtype=torch.float64),
-    dict(sizes=[2, 3, 2], x=x, y=y, activation="gelu", output="softmax", loss="cross_entropy", optimizer="adam", lr=0.1,
+    dict(sizes=[2, 2, 1], lr=[0.5, 2], target_loss=0.13, dtype=torch.float64),
+    dict(sizes=[2, 3, 2], activation="gelu", output="softmax", loss="cross_entropy", optimizer="adam", lr=0.1,
          batch_size=3, validation_masks=np.eye(4)[:3], patience=1, dtype=torch.float32),
+    dict(sizes=[2, 3, 1], activation=rp.Activation(odd, lambda s, a: 1.0), row_weights=[1, 0, 2, 1], momentum=0.5,
+         shuffle_seed=3, validation=(x[:3], y[:3]), dtype=torch.float64),
 ]
+cases = [case | dict(x=x, y=y, seeds=range(3), epochs=3, method=METHOD) for case in cases]
+"""
+PROGRAMS = """
+from retroprop.training.engines.compiled import launching
+programs = {}
+launching._first_of_its_kind = lambda program: programs.setdefault(program, program)
 """
 
 
-def test_the_simulator_matches_the_cpu():
+@pytest.mark.parametrize("method", ["delta", "autograd"])
+def test_the_simulator_matches_the_cpu(method):
     code = """
+import pandas as pd
 for case in cases:
-    found, expected = (rp.sweep(**case, seeds=range(3), epochs=3, engine=engine) for engine in ("cuda", "kernel"))
+    expected, found = rp.sweep(**case), rp.sweep(**case, engine="cuda")
     assert found.engine == "cuda"
     tolerance = 1e-12 if case["dtype"] == torch.float64 else 1e-4
-    assert (found.table.epochs == expected.table.epochs).all() and (found.table.status == expected.table.status).all()
-    assert np.allclose(found.table.loss, expected.table.loss, tolerance, 0)
+    pd.testing.assert_frame_equal(found.table, expected.table, rtol=tolerance, atol=0)
     for member in range(len(found)):
         states = (result.net(member).state_dict() for result in (found, expected))
         torch.testing.assert_close(*states, rtol=0, atol=tolerance)
-print("compared")
+on_cuda = [program for program in programs if program.plan.schedule.cuda]
+assert all(program.checked for program in on_cuda)
+print(*(program.write.__name__ for program in on_cuda))
 """
-    assert "compared" in python(CASES + code, NUMBA_ENABLE_CUDASIM=1)
+    printed = python(f"METHOD = {method!r}" + CASES + PROGRAMS + code, NUMBA_ENABLE_CUDASIM=1)
+    assert set(printed.split()) == {"write_training", "_write_totals"}
 
 
-def test_it_compiles_to_ptx():
+@pytest.mark.parametrize(("method", "number"), [("autograd", 1), ("delta", 2)])
+def test_it_compiles_to_ptx(method, number):
     code = """
 import numba
 from numba import cuda
-from retroprop.kernel.cache import cuda_function
-from retroprop.kernel.plan import ARRAYS, INTEGERS
-from retroprop.training.engines import compiled_delta
+from retroprop.compiler.graph import NotCompilable
+from retroprop.training import measures
+from retroprop.training.engines.compiled import plan, totals
 
-plans, make_plan = [], compiled_delta.make_plan
-def also_for_cuda(*given, **named):
-    plans.append(make_plan(*given, **named | {"cuda": True}))
-    return make_plan(*given, **named)
-compiled_delta.make_plan = also_for_cuda
-for case in cases:
-    rp.sweep(**case, seeds=range(3), epochs=1)
-    real = getattr(numba, plans[-1].real)
-    kinds = {"ledger": numba.float64, "history": numba.float64, "rate_factors": numba.float64, "order": numba.int32}
-    signature = (*(kinds.get(name, real)[::1] for name in ARRAYS), *[numba.int64] * len(INTEGERS))
-    ptx, _ = cuda.compile_ptx(cuda_function(plans[-1])[0], signature, cc=(9, 0))
-    print(".entry" in ptx, ptx.count("fma.rn.f32") > ptx.count("fma.rn.f64"))
+# The plans are made for a GPU, and the sweep then runs in torch, since nothing can start them.
+def for_cuda(problem, batch_rows, cuda, weighted, choose=plan.choose_schedule):
+    return choose(problem, batch_rows, True, weighted)
+def refuse(*_):
+    raise NotCompilable("there is no GPU")
+plan.choose_schedule = totals.choose_schedule = for_cuda
+launching.Program.require_agreement = refuse
+own_totals = measures._totals
+measures._totals = lambda problem, engine, *rest: own_totals(problem, "cuda", *rest)
+rp.sweep(**cases[NUMBER])
+for name, program in {program.write.__name__: program for program in programs}.items():
+    real = getattr(numba, program.plan.schedule.real)
+    def kind(array):
+        is_real = array == "state" or array.endswith(("_x", "_y", "_weights"))
+        return (real if is_real else numba.int32 if array == "order" else numba.float64)[::1]
+    signature = (*map(kind, program.arrays), *[numba.int64] * len(program.integers))
+    ptx, _ = cuda.compile_ptx(program.cuda_function(), signature, cc=(9, 0))
+    assert ".entry" in ptx
+    assert (ptx.count("fma.rn.f32") > ptx.count("fma.rn.f64")) == (real == numba.float32)
+    print(name)
 """
-    assert python(CASES + code).split() == ["True", "False", "True", "True"]
+    printed = python(f"METHOD, NUMBER = {method!r}, {number}" + CASES + PROGRAMS + code)
+    assert printed.split() == ["write_training", "_write_totals"]

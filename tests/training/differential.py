@@ -129,7 +129,9 @@ class Case:
                 return [Outcome(flat(result.net(k)), dict(table.loc[k])) for k in range(self.members)]
             run = rp.train(self.net(), *self.data["training"], **options)
         losses = {"loss": run.loss, "running": run.losses, "updates": run.updates}
-        return [Outcome(flat(run.net), losses | ({"curve": run.validation_losses} if self.validation else {}))]
+        if self.validation:
+            losses |= {"training curve": run.training_losses, "curve": run.validation_losses}
+        return [Outcome(flat(run.net), losses)]
 
     def by_torch(self, member):
         """In float64, from the same numbers. Of retroprop's training it takes only the order of the rows."""
@@ -152,7 +154,7 @@ class Case:
         def mean_loss(rows):
             return ((row_losses(x[rows], y[rows]) * weights[rows]).sum() / weights[rows].sum()).item()
 
-        losses = {"running": [], "curve": [], "updates": 0}
+        losses = {"running": [], "training curve": [], "curve": [], "updates": 0}
         for epoch in range(self.epochs):
             total = 0
             for rows in self._order(member, epoch).split(self.batch_size or self.rows):
@@ -165,6 +167,7 @@ class Case:
                     total += summed.item()
                     losses["updates"] += 1
             losses["running"].append(total / self.rows)
+            losses["training curve"].append(mean_loss(~held_out))
             own_rows = row_losses(*(part.double() for part in self.data["rows"])).mean().item()
             losses["curve"].append(mean_loss(held_out) if self.validation == "masks" else own_rows)
         return Outcome(flat(net), losses | {"loss": mean_loss(~held_out), "validation_loss": losses["curve"][-1]})

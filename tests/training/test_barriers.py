@@ -25,13 +25,14 @@ CASES = {
     "a rule that reads all the weights": (Case((120, 170, 3), 100, 40), {"optimizer": NORMED}),
     "shared weights, long batches": (Case((300, 310, 1), 700, 600, weighted=True, validation="rows"), {}),
     "parts": (Case((40, 45, 1), 700, 250, validation="rows", optimizer="momentum"), {}),
+    "parts, and a rule that reads all the weights": (Case((40, 45, 3), 600, 250), {"optimizer": NORMED}),
     "parts, long batches": (Case((40, 45, 3), 1300, 900, weighted=True), {}),
 }
 
 
 class Turns:
     def __init__(self, monkeypatch):
-        self.places = []  # for each barrier that has been written, the calls that wrote it
+        self.places = []  # for each barrier that has been written, the place in the source that asked for it
         self.dropped, self.leader = None, 0
         self._turn, self._running, self._changed = None, set(), threading.Condition()
         self._callback = ctypes.CFUNCTYPE(ctypes.c_int32, ctypes.c_int64, ctypes.c_int64)(self._arrive)
@@ -49,8 +50,8 @@ class Turns:
         monkeypatch.setattr(Kernel, "__call__", in_turns)
 
     def _write(self, machine):
-        calls = [frame for frame in traceback.extract_stack() if "retroprop" in frame.filename.split("/")[-5:-1]]
-        self.places.append(next(f"{f.name}, line {f.lineno}" for f in reversed(calls) if f.name != "wait"))
+        calls = (call for call in reversed(traceback.extract_stack()) if call.filename != __file__)
+        self.places.append(next(f"{call.name}, line {call.lineno}" for call in calls if call.name != "wait"))
         address, thread = ctypes.cast(self._callback, ctypes.c_void_p).value, machine.integer("thread").handle
         with machine.when(machine.integer("threads") > 1):
             machine._let("i32", f"call i32 inttoptr (i64 {address} to ptr)(i64 {len(self.places) - 1}, i64 {thread})")
@@ -104,7 +105,6 @@ def test_every_barrier_in_the_source_is_needed(turns, monkeypatch, tmp_path):
         for turns.dropped in range(first, len(turns.places)):
             for turns.leader in (0, 1):
                 differs = not same_bits(case.by_the_kernel(2, **changes), expected)
-                print(number, turns.dropped, turns.places[turns.dropped], turns.leader, differs)
                 needed[turns.places[turns.dropped]] |= differs
     assert needed
     assert [place for place in needed if not needed[place]] == []

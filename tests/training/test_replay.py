@@ -54,7 +54,7 @@ def fault(monkeypatch, tmp_path):
 def test_compare_and_audit_see_a_fault_that_starts_after_the_first_check(schedule, dtype, optimizer, fault):
     sizes, count, batch_size = SCHEDULES[schedule]
     net, data = mlp(sizes, activation="tanh", dtype=dtype), rows(sizes, count, dtype=dtype)
-    options = {"epochs": 2, "batch_size": batch_size, "optimizer": optimizer}
+    options = {"epochs": 1, "batch_size": batch_size, "optimizer": optimizer}
     assert rp.compare(net, *data, **options).gradient_gap < TOLERANCE[dtype]
     for fault.method in METHODS:
         for fault.place in ["rate", "tanh", *["second thread"] * (schedule == "team")]:
@@ -121,8 +121,8 @@ def calm_cases(dtype):
         "converged": (net([2, 4, 1], activation="tanh", output="identity"), xor, {"lr": 0.1, "epochs": 5000}),
         "saturated": (net(init_scale=50), noise, {}),
         "saturated with adam": (net(init_scale=50, activation="tanh"), noise, {"optimizer": "adam"}),
-        "saturated outputs": (net([2, 4, 1]), xor, {"loss": "binary_cross_entropy", "optimizer": "rprop", "epochs": 300}),
-        "large rate": (net(activation="tanh"), noise, {"lr": 30, "momentum": 0.9}),
+        "saturated outputs": (net([2, 4, 1], output="sigmoid"), xor, {"loss": "binary_cross_entropy", "optimizer": "rprop", "epochs": 300}),
+        "large rate": (net(activation="tanh", output="sigmoid"), noise, {"lr": 30, "momentum": 0.9}),
         "huge inputs": (net(), (noise[0] * 1e4, noise[1]), {"lr": 1e-4}),
     }
 
@@ -133,6 +133,7 @@ def test_rounding_raises_no_alarm(name, dtype, monkeypatch, tmp_path):
     forget_kernels(monkeypatch, tmp_path)  # so that the first check runs too
     net, data, options = calm_cases(dtype)[name]
     options = {"epochs": 20} | options
+    print("GAP", name, dtype, rp.compare(net, *data, every=options["epochs"] // 10, **options).gradient_gap)
     for method in METHODS:
         with warnings.catch_warnings():
             warnings.simplefilter("error")

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Callable
 from functools import partial
-from types import CodeType, FunctionType, MethodType
+from types import CellType, CodeType, FunctionType, MethodType
 from typing import Any
 
 import numpy as np
@@ -88,8 +88,8 @@ def _describe(thing: Any, depth: int) -> str:
             return deeper([thing.__func__, thing.__self__])
         case CodeType() if depth:
             return deeper([thing.co_code, thing.co_consts, thing.co_names])
-        case FunctionType() if depth and not thing.__module__.startswith("torch"):
-            cells = [cell.cell_contents for cell in thing.__closure__ or ()]
+        case FunctionType() if depth and not (thing.__module__ or "").startswith("torch"):
+            cells = [cell.cell_contents for cell in thing.__closure__ or () if cell != CellType()]
             named = [thing.__globals__.get(name) for name in thing.__code__.co_names]
             return deeper([thing.__code__, thing.__defaults__, thing.__kwdefaults__, cells, named])
     if depth and not hasattr(thing, "__name__") and hasattr(thing, "__dict__"):

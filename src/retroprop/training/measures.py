@@ -108,7 +108,8 @@ def _totals(
             None if row_weights is None else row_weights[:members, :_TRIAL_ROWS],
         )
         moved = weights[:members] + 0.01 * noise_like(weights[:members], 0)
-        return gap_beyond_rounding([list(compiled(moved, *rows).T)], lambda w: list(in_eager_torch(w, *rows).T), moved)
+        found = list(compiled(moved, *rows).T)
+        return gap_beyond_rounding([found], lambda nudge: list(in_eager_torch(nudge(moved), *rows).T), problem.dtype)
 
     if engine in ("kernel", "compiled", "cuda"):
         with suppress(NotCompilable):

@@ -5,6 +5,8 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
+from itertools import zip_longest
 
 import numpy as np
 import torch
@@ -17,118 +19,137 @@ from retroprop.training.problem import Examples, Problem
 from retroprop.training.state import RUNNING, State
 
 TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-8}
-_NEGLIGIBLE = {torch.float32: 1e-4, torch.float64: 1e-12}
+_NEGLIGIBLE = {torch.float32: 1e-4, torch.float64: 1e-12}  # a gap so small that it needs no explaining
 _MOST_BATCH_ROWS = 600  # more than two micro-batches, so a longer batch takes the same kernel
 _MOST_VALIDATION_ROWS = 300
-_JITTERS, _JITTER_ULPS = 8, 16
+_NUDGES, _NUDGE_ULPS = 8, 16
+
+Results = list[np.ndarray]
+Nudge = Callable[[Tensor], Tensor]  # changes a tensor in its last bits
 
 
 def trial_gap(engine: Engine, state: State) -> float:
-    """For new code, beside its own way in eager torch. Zero weights or a tiny rate would hide a fault."""
-    state = state.take(np.arange(min(len(state), 2 * engine.lanes)))
-    state.weights += 0.01 * noise_like(state.weights, 0)
-    state.counters.lr[:] = state.counters.lr.clip(min=0.01)
-    return replay_gap([engine], state, engine.problem.config.method)
+    """For new code, beside its own way in eager torch."""
+    method, state = engine.problem.config.method, state.take(np.arange(min(len(state), 2 * engine.lanes)))
+    lively = state.take(np.arange(len(state)))  # zero weights or a tiny rate would hide a fault
+    lively.weights += 0.01 * noise_like(state.weights, 0)
+    lively.counters.lr[:] = state.counters.lr.clip(min=0.01)
+    gap = replay_gap([engine], lively, method)
+    return replay_gap([engine], state, method) if math.isnan(gap) else gap
 
 
 def replay_gap(engines: Sequence[Engine], state: State, method: str = "autograd") -> float:
     """The largest gap that rounding does not explain, as a share of the change in that tensor, or of that loss."""
-    rows, validation_rows, start = _sample(engines[0].problem, state)
+    rows, validation_rows = _sample(engines[0].problem, state)
+    start = _restarted(state, rows, validation_rows)
     members = sorted({0, len(start) // 2, len(start) - 1})
-    found = []
-    for engine in engines:
-        small = _on_rows(engine.problem, rows, validation_rows)
-        found.append(_outcome(engine.for_problem(small), start, members))
-    reference = replace(small, config=replace(small.config, method=method, engine=None), population=False)
+    problems = [_on_rows(engine.problem, rows, validation_rows) for engine in engines]
+    found = [_run(engine.for_problem(own), start, members) for engine, own in zip(engines, problems, strict=True)]
+    problem = replace(problems[0], config=replace(problems[0].config, method=method, engine=None))
 
-    def in_eager_torch(weights: Tensor) -> list[np.ndarray]:
-        outcomes = [_outcome(EagerEngine(reference), replace(start, weights=weights).take([k]), [0]) for k in members]
-        losses = [np.zeros(0)] if small.population else outcomes[0][-1:]
-        return [np.concatenate(parts) for parts in zip(*(outcome[:-1] for outcome in outcomes), strict=True)] + losses
+    def in_eager_torch(nudge: Nudge) -> Results:
+        engine, nudged = EagerEngine(_with_nudged_targets(problem, nudge)), replace(start, weights=nudge(start.weights))
+        each_alone = [_run(engine, nudged.take([member]), [0]) for member in members]
+        return [np.concatenate(parts) for parts in zip(*each_alone, strict=True)]
 
-    return gap_beyond_rounding(found, in_eager_torch, start.weights, _tensors(small, start, members))
+    return gap_beyond_rounding(found, in_eager_torch, problem.dtype, _tensors(problem, start, members))
 
 
 def gap_beyond_rounding(
-    found: Sequence[list[np.ndarray]],
-    reference: Callable[[Tensor], list[np.ndarray]],
-    weights: Tensor,
-    before: Sequence = (),
+    found: Sequence[Results], reference: Callable[[Nudge], Results], dtype: torch.dtype, before: Sequence = ()
 ) -> float:
-    """Between each list of results and reference(weights). It is NaN if the reference is not finite.
+    """Between each list of results and the reference's. It is NaN if the reference is not finite.
 
-    A converged net, a kink or Adam can magnify rounding. So each entry is allowed as much as the reference itself
-    moves when the weights change in their last bits.
+    A converged net, a kink or Adam can magnify rounding. So each entry is allowed a few times as much as the
+    reference itself moves when it is nudged. The first results are measured by their change from `before`.
     """
-    expected, epsilon = reference(weights), torch.finfo(weights.dtype).eps
+    expected = reference(lambda tensor: tensor)
     if not all(np.isfinite(part).all() for part in expected):
         return math.nan
-    origins = [*before, *[0] * (len(expected) - len(before))]
-    sizes = [np.abs(part - origin).max(initial=0) for part, origin in zip(expected, origins, strict=True)]
-    errors = [
-        np.nan_to_num(np.abs(np.array(parts) - part), nan=math.inf).max(0)
-        for part, *parts in zip(expected, *found, strict=True)
-    ]
-    allowed = [4 * epsilon * np.abs(part) for part in expected]
-    for attempt in range(_JITTERS + 1):
-        excess = [(error - allowance).max(initial=0) for error, allowance in zip(errors, allowed, strict=True)]
-        gap = max(
-            float(over) / float(size or over) if 0 < over < math.inf else over
-            for over, size in zip(excess, sizes, strict=True)
-        )
-        if gap <= _NEGLIGIBLE[weights.dtype] or attempt == _JITTERS:
-            return float(gap)
-        jitter = _JITTER_ULPS * epsilon * (weights.abs() + weights.abs().mean()) * noise_like(weights, attempt + 1)
-        for allowance, part, moved in zip(allowed, expected, reference(weights + jitter), strict=True):
-            np.fmax(allowance, 4 * np.abs(moved - part), out=allowance)
-    raise AssertionError
+    sizes = [np.abs(part - old).max(initial=0) for part, old in zip_longest(expected, before, fillvalue=0)]
+    errors = [np.abs(np.array(parts) - part).max(0) for part, *parts in zip(expected, *found, strict=True)]
+    allowed = [4 * torch.finfo(dtype).eps * np.abs(part) for part in expected]
+    for seed in range(1, _NUDGES + 1):
+        if max(map(_unexplained, errors, allowed, sizes)) <= _NEGLIGIBLE[dtype]:
+            break
+        moves = (np.abs(new - old) for new, old in zip(reference(partial(_nudged, seed=seed)), expected, strict=True))
+        allowed = [np.fmax(so_far, 4 * move) for so_far, move in zip(allowed, moves, strict=True)]
+    return max(map(_unexplained, errors, allowed, sizes))
+
+
+def _unexplained(error: np.ndarray, allowed: np.ndarray, size: float) -> float:
+    """As a share of the size. Where nothing should have changed, any excess is the whole."""
+    if not np.isfinite(error).all():
+        return math.inf
+    excess = float((error - allowed).max(initial=0))
+    return excess / float(size) if size else float(excess > 0)
+
+
+def _nudged(tensor: Tensor, seed: int) -> Tensor:
+    sizes = tensor.abs() + tensor.abs().mean()
+    return tensor + _NUDGE_ULPS * torch.finfo(tensor.dtype).eps * sizes * noise_like(tensor, seed)
 
 
 def noise_like(weights: Tensor, seed: int) -> Tensor:
     return torch.from_numpy(np.random.default_rng(seed).standard_normal(weights.shape, np.float32)).to(weights)
 
 
-def _sample(problem: Problem, state: State) -> tuple[np.ndarray, np.ndarray, State]:
-    """Rows for two batches and a short one, other ones in each epoch, and a copy of the state that runs on them."""
+def _with_nudged_targets(problem: Problem, nudge: Nudge) -> Problem:
+    """No nudge of the weights moves a saturated output, yet rounding decides by how much it misses its target."""
+    if problem.architecture.step or not problem.config.loss.built_in:  # these may test a target for equality
+        return problem
+    return replace(problem, training=problem.training._replace(y=nudge(problem.training.y)))
+
+
+def _sample(problem: Problem, state: State) -> tuple[np.ndarray, np.ndarray]:
+    """Training rows for two batches and a short one, other ones in each epoch; and validation rows."""
     draw, batch = np.random.default_rng(int(state.counters.epochs[0])), min(problem.batch_rows, _MOST_BATCH_ROWS)
     rows = draw.choice(problem.rows, min(problem.rows, 2 * batch + batch // 2 + 1), replace=False)
     if state.row_weights is not None and (heaviest := int(state.row_weights[0].argmax())) not in rows:
         rows[0] = heaviest  # or there might be no update at all
-    validation_rows = np.arange(min(len(problem.validation.x), _MOST_VALIDATION_ROWS) if problem.validation else 0)
-    own = {"row_weights": rows, "validation_weights": validation_rows}
-    own = {name: getattr(state, name)[:, chosen] for name, chosen in own.items() if getattr(state, name) is not None}
-    start = replace(state, **own).take(np.arange(len(state)))  # type: ignore[arg-type]
+    return rows, np.arange(min(len(problem.validation.x), _MOST_VALIDATION_ROWS) if problem.validation else 0)
+
+
+def _restarted(state: State, rows: np.ndarray, validation_rows: np.ndarray) -> State:
+    """A copy for these rows, at the start of an epoch, that nothing stops early."""
+    row_weights = None if state.row_weights is None else state.row_weights[:, rows]
+    validation_weights = None if state.validation_weights is None else state.validation_weights[:, validation_rows]
+    start = replace(state, row_weights=row_weights, validation_weights=validation_weights).take(np.arange(len(state)))
     fresh = {"status": RUNNING, "target_loss": -math.inf, "patience": math.inf, "keeps_best": 0, "epoch_loss": 0}
     for name, value in fresh.items():
         getattr(start.counters, name)[:] = value
-    return rows, validation_rows, start
+    return start
 
 
 def _on_rows(problem: Problem, rows: np.ndarray, validation_rows: np.ndarray) -> Problem:
+    batch_size = min(problem.batch_rows, _MOST_BATCH_ROWS)
     return replace(
         problem,
-        config=replace(problem.config, schedule=None, batch_size=min(problem.batch_rows, _MOST_BATCH_ROWS)),
+        config=replace(problem.config, schedule=None, batch_size=batch_size, shuffle=problem.shuffles),
         training=Examples(*(part[rows] for part in problem.training)),
         validation=problem.validation and Examples(*(part[validation_rows] for part in problem.validation)),
         measure_every=int(problem.measures),
     )
 
 
-def _outcome(engine: Engine, start: State, members: list[int]) -> list[np.ndarray]:
-    """These members' tensors and running losses after at least two updates, and last, one net's measured losses."""
+def _run(engine: Engine, start: State, members: list[int]) -> Results:
+    """These members' tensors and losses after at least two updates."""
     problem, loop = engine.problem, Loop(engine, start)
     with _leaving_no_trace(problem):
         loop.advance_to(1 if problem.batch_rows < problem.rows else 2, threading.Event())
-    end, taken = loop.state(), [problem.measures, problem.validation is not None]
-    measured = np.concatenate(loop.history)[:, 1:][:, taken].ravel() if loop.history else np.zeros(0)
-    return [*_tensors(problem, end, members), end.counters.running_loss[members], measured]
+    end = loop.state()
+    results = [*_tensors(problem, end, members), end.counters.running_loss[members]]
+    if not problem.population:  # only one net records the losses that it measures
+        _, training_losses, validation_losses = np.concatenate(loop.history)[-1:].T
+        results += [training_losses] * problem.measures + [validation_losses] * (problem.validation is not None)
+    return results
 
 
-def _tensors(problem: Problem, state: State, members: list[int]) -> list[np.ndarray]:
+def _tensors(problem: Problem, state: State, members: list[int]) -> Results:
     """The weights, the optimiser's state and the kept weights, each cut into its parameters."""
-    whole = torch.cat([state.weights[:, None], state.optimizer_state, state.kept[:, None]], 1).cpu().numpy()[members]
+    sections = [state.weights, *state.optimizer_state.unbind(1), state.kept]
     ends = np.cumsum([math.prod(shape) for shape in problem.shapes])[:-1]
-    return [part for section in whole.swapaxes(0, 1) for part in np.split(section, ends, 1)]
+    return [part for section in sections for part in np.split(section.cpu().numpy()[members], ends, 1)]
 
 
 @contextmanager

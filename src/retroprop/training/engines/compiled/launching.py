@@ -42,11 +42,14 @@ class Program:
 
     @cached_property
     def kernel(self) -> Any:
-        if self.plan.schedule.cuda:
+        try:
+            if not self.plan.schedule.cuda:
+                return Kernel(self.write.__name__ + self.description, self._cpu_machine)
             from numba import cuda
 
             return cuda.jit(self.cuda_function())
-        return Kernel(self.write.__name__ + self.description, self._cpu_machine)
+        except Exception as error:  # eager torch can still run it, and the run reports this
+            raise NotCompilable(f"the compiler failed on it ({error!r:.200})") from error
 
     def cuda_function(self) -> Callable:
         machine = CudaMachine(self.plan.schedule.real, self.plan.schedule.tiling.lanes)
