@@ -1,8 +1,5 @@
 """The first check of a kernel, `compare` and `audit` see a fault in the code that trains, and nothing else."""
 
-import copy
-import warnings
-
 import numpy as np
 import pytest
 import torch
@@ -133,13 +130,11 @@ def test_rounding_raises_no_alarm(name, dtype, monkeypatch, tmp_path):
     forget_kernels(monkeypatch, tmp_path)  # so that the first check runs too
     net, data, options = calm_cases(dtype)[name]
     options = {"epochs": 20} | options
-    print("GAP", name, dtype, rp.compare(net, *data, every=options["epochs"] // 10, **options).gradient_gap)
-    for method in METHODS:
-        with warnings.catch_warnings():
-            warnings.simplefilter("error")
-            run = rp.train(copy.deepcopy(net), *data, method=method, audit=options["epochs"] // 20, **options)
-        assert run.engine in ("kernel", "compiled")
-        assert max(run.audit.values()) <= TOLERANCE[dtype]
+    every = options["epochs"] // 20
+    both = rp.compare(net, *data, every=every, audit=every, **options)
+    assert (both.delta.engine, both.autograd.engine) == ("kernel", "compiled")
+    assert max(*both.delta.audit.values(), *both.autograd.audit.values()) <= TOLERANCE[dtype]
+    assert both.gradient_gap <= TOLERANCE[dtype]
 
 
 def test_a_sweep_on_one_long_batch_passes_its_first_check(monkeypatch, tmp_path):

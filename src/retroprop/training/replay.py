@@ -17,6 +17,7 @@ from retroprop.training.engines.eager import EagerEngine
 from retroprop.training.loop import Loop
 from retroprop.training.problem import Examples, Problem
 from retroprop.training.state import RUNNING, State
+from retroprop.training.threads import torch_on_this_thread
 
 TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-8}
 _NEGLIGIBLE = {torch.float32: 1e-4, torch.float64: 1e-12}  # a gap so small that it needs no explaining
@@ -48,8 +49,9 @@ def replay_gap(engines: Sequence[Engine], state: State, method: str = "autograd"
     problem = replace(problems[0], config=replace(problems[0].config, method=method, engine=None))
 
     def in_eager_torch(nudge: Nudge) -> Results:
-        engine, nudged = EagerEngine(_with_nudged_targets(problem, nudge)), replace(start, weights=nudge(start.weights))
-        each_alone = [_run(engine, nudged.take([member]), [0]) for member in members]
+        with torch_on_this_thread():
+            engine, nudged = EagerEngine(_nudged_problem(problem, nudge)), replace(start, weights=nudge(start.weights))
+            each_alone = [_run(engine, nudged.take([member]), [0]) for member in members]
         return [np.concatenate(parts) for parts in zip(*each_alone, strict=True)]
 
     return gap_beyond_rounding(found, in_eager_torch, problem.dtype, _tensors(problem, start, members))
@@ -94,8 +96,14 @@ def noise_like(weights: Tensor, seed: int) -> Tensor:
     return torch.from_numpy(np.random.default_rng(seed).standard_normal(weights.shape, np.float32)).to(weights)
 
 
-def _with_nudged_targets(problem: Problem, nudge: Nudge) -> Problem:
-    """No nudge of the weights moves a saturated output, yet rounding decides by how much it misses its target."""
+def _nudged_problem(problem: Problem, nudge: Nudge) -> Problem:
+    """No nudge of the weights moves a saturated neuron, yet rounding decides the sign of its tiny gradient.
+
+    So the gradient and the targets are nudged too.
+    """
+    rule = problem.update_rule
+    nudged_rule = replace(rule, step=lambda w, g, *rest: rule.apply(w, nudge(g), *rest))
+    problem = replace(problem, config=replace(problem.config, optimizer=nudged_rule))
     if problem.architecture.step or not problem.config.loss.built_in:  # these may test a target for equality
         return problem
     return replace(problem, training=problem.training._replace(y=nudge(problem.training.y)))
