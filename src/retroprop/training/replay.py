@@ -23,7 +23,7 @@ TOLERANCE = {torch.float32: 1e-3, torch.float64: 1e-8}
 _NEGLIGIBLE = {torch.float32: 1e-4, torch.float64: 1e-12}  # a gap so small that it needs no explaining
 _MOST_BATCH_ROWS = 600  # more than two micro-batches, so a longer batch takes the same kernel
 _MOST_VALIDATION_ROWS = 300
-_NUDGES, _NUDGE_ULPS = 8, 16
+_NUDGE_DIRECTIONS, _NUDGE_ULPS = 4, 16
 
 Results = list[np.ndarray]
 Nudge = Callable[[Tensor], Tensor]  # changes a tensor in its last bits
@@ -71,11 +71,11 @@ def gap_beyond_rounding(
     sizes = [np.abs(part - old).max(initial=0) for part, old in zip_longest(expected, before, fillvalue=0)]
     errors = [np.abs(np.array(parts) - part).max(0) for part, *parts in zip(expected, *found, strict=True)]
     allowed = [4 * torch.finfo(dtype).eps * np.abs(part) for part in expected]
-    for seed in range(1, _NUDGES + 1):
+    for nudge in _nudges():
         if max(map(_unexplained, errors, allowed, sizes)) <= _NEGLIGIBLE[dtype]:
             break
-        moves = (np.abs(new - old) for new, old in zip(reference(partial(_nudged, seed=seed)), expected, strict=True))
-        allowed = [np.fmax(so_far, 4 * move) for so_far, move in zip(allowed, moves, strict=True)]
+        moved = reference(nudge)
+        allowed = [np.fmax(a, 4 * np.abs(new - old)) for a, new, old in zip(allowed, moved, expected, strict=True)]
     return max(map(_unexplained, errors, allowed, sizes))
 
 
@@ -87,9 +87,16 @@ def _unexplained(error: np.ndarray, allowed: np.ndarray, size: float) -> float:
     return excess / float(size) if size else float(excess > 0)
 
 
-def _nudged(tensor: Tensor, seed: int) -> Tensor:
+def _nudges() -> Iterator[Nudge]:
+    """They go both ways, so that one crosses any kink. The last rounds to exactly 0, which rprop takes as no sign."""
+    for seed in range(1, _NUDGE_DIRECTIONS + 1):
+        yield from (partial(_nudged, seed=seed, ulps=sign * _NUDGE_ULPS) for sign in (1, -1))
+    yield lambda tensor: torch.where(tensor.abs() < torch.finfo(tensor.dtype).eps, 0, tensor)
+
+
+def _nudged(tensor: Tensor, seed: int, ulps: int) -> Tensor:
     sizes = tensor.abs() + tensor.abs().mean()
-    return tensor + _NUDGE_ULPS * torch.finfo(tensor.dtype).eps * sizes * noise_like(tensor, seed)
+    return tensor + ulps * torch.finfo(tensor.dtype).eps * sizes * noise_like(tensor, seed)
 
 
 def noise_like(weights: Tensor, seed: int) -> Tensor:
