@@ -75,14 +75,15 @@ class Routine:
     def run(self, rows: Span | None = None, own_rows: Span | None = None) -> None:
         """A team's thread has filled in its `own_rows`. The caller ends the team's work with a barrier."""
         machine, placement, pending = self.machine, self.placement, dict(self._pending)
-        rows_apart, read, cleared = True, set[Name](), set[Node]()  # since the last barrier, or the start
+        rows_apart, read = bool(placement.by_rows), set[Name]()  # since the last barrier
+        cleared: set[Node] = set()
         apart = len(self.nests) > _MOST_NESTS_INLINE
         for nest in (nest for nest in self.nests if not nest.only_waits):
             by_rows = nest in placement.by_rows
             is_shared = self.team is not None and not by_rows and any(map(is_shared_store, nest.nodes))
             sums_rows = any(ROWS in node.reduced for node in nest.reductions)
             sums_rows |= not by_rows and any(layout.along_rows for _, layout, _ in placement.accesses(nest))
-            if self.team and ((sums_rows and rows_apart) or (is_shared and not read.isdisjoint(nest.stores))):
+            if self.team and ((rows_apart and (sums_rows or is_shared)) or (is_shared and not read.isdisjoint(nest.stores))):
                 machine.barrier()
                 rows_apart, read = False, set()
             rows_apart |= by_rows
