@@ -6,6 +6,7 @@ import subprocess
 import sys
 import textwrap
 
+import numpy as np
 import torch
 from torch import nn
 
@@ -35,6 +36,13 @@ def flat(net):
 
 def gap(first, second):
     return (flat(first) - flat(second)).abs().max().item()
+
+
+def loss_of(net, x, y, weights=None):
+    """The mean squared loss of a row, by the module's own forward."""
+    with torch.no_grad():
+        losses = 0.5 * ((net(x) - y) ** 2).sum(1)
+    return np.average(losses.numpy(), weights=weights).item()
 
 
 def plain_loop(net, x, y, epochs, batch=1, optimizer=torch.optim.SGD, modules=None, loss=None, **options):

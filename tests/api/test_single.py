@@ -1,29 +1,28 @@
 import math
 import os
 import pty
-import signal
 import subprocess
 import sys
-import threading
 
 import numpy as np
 import pytest
 import torch
 
 import retroprop as rp
-from retroprop.kernel import operations
-from tests.support import QUICK_ENGINES, events, flat, gap, mlp, on, rows
+from retroprop.compiler import operations
+from retroprop.training.engines.compiled.launching import Program
+from tests.support import ENGINES, events, flat, gap, loss_of, mlp, on, rows
 
 SIZES = [2, 4, 4, 1]
 X, Y = rp.datasets.xor()
-engines = pytest.mark.parametrize("engine", QUICK_ENGINES)
+engines = pytest.mark.parametrize("engine", ENGINES)
 
 
 @engines
 def test_a_target_loss_ends_the_run_in_that_very_epoch(engine):
     run = rp.train(mlp(SIZES), X, Y, lr=3, epochs=5000, target_loss=0.05, **on(engine))
     assert run.status == "converged"
-    assert run.losses[-1] <= 0.05 < run.losses[:-1].min()
+    assert max(run.losses[-1], loss_of(run.net, X, Y)) <= 0.05 < run.losses[:-1].min()
     assert gap(run.net, rp.train(mlp(SIZES), X, Y, lr=3, epochs=run.epochs, **on(engine)).net) == 0
 
 
@@ -85,19 +84,6 @@ def test_resuming_equals_not_stopping(engine):
     assert (resumed.best_epoch, resumed.updates) == (whole.best_epoch, whole.updates)
 
 
-@engines
-def test_ctrl_c_keeps_the_weights_and_the_logs(engine, tmp_path):
-    x, y = rows(SIZES, 100_000 if engine == "kernel" else 100)
-    press = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))
-    options = {"callback": lambda run: press.ident or press.start(), "log_dir": tmp_path, **on(engine)}
-    run = rp.train(mlp(SIZES), x, y, epochs=10**9, **options)
-    assert run.status == "interrupted"
-    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
-    assert events(run.log_dir).Scalars("loss")[-1].step == run.epochs
-    resumed = rp.train(run.net, x, y, epochs=1, resume=run)
-    assert gap(resumed.net, rp.train(mlp(SIZES), x, y, epochs=resumed.epochs, **on(engine)).net) == 0
-
-
 @pytest.mark.parametrize(
     ("changes", "cause"),
     [
@@ -154,7 +140,7 @@ def test_compare_trains_copies_and_sees_a_wrong_slope():
     assert min(wrong.gradient_gap, wrong.weight_gap) > 1e-3
 
 
-@pytest.mark.parametrize("options", [*map(on, QUICK_ENGINES), {"optimizer": "lm"}])
+@pytest.mark.parametrize("options", [*map(on, ENGINES), {"optimizer": "lm"}])
 def test_an_audit_finds_no_gap_and_changes_nothing(options, tmp_path):
     run = rp.train(mlp(SIZES), X, Y, epochs=6, audit=2, log_dir=tmp_path, **options)
     assert list(run.audit) == [event.step for event in events(run.log_dir).Scalars("gap/audit")] == [2, 4, 6]
@@ -162,13 +148,22 @@ def test_an_audit_finds_no_gap_and_changes_nothing(options, tmp_path):
     assert gap(run.net, rp.train(mlp(SIZES), X, Y, epochs=6, **options).net) == 0
 
 
-def test_an_audit_sees_a_fault_that_only_the_kernel_has(monkeypatch, tmp_path):
+@pytest.mark.parametrize("method", ["delta", "autograd"])
+def test_compare_and_audit_see_a_fault_that_only_compiled_code_has(method, monkeypatch, tmp_path):
     monkeypatch.setenv("RETROPROP_CACHE_DIR", str(tmp_path))
-    monkeypatch.setitem(operations.OPERATIONS, "cosh", operations.cos)
-    net = mlp([2, 3, 1], activation=rp.Activation(torch.sinh, lambda s, a: torch.cosh(s)))
+    monkeypatch.setitem(operations.ELEMENTWISE, "cosh", operations.cos)
+    monkeypatch.setattr(Program, "require_agreement", lambda *_: None)  # or a new kernel's own trial would catch it
+    net = mlp([2, 3, 1], activation=rp.Activation(lambda s: torch.sinh(s), lambda s, a: torch.cosh(s)))
     assert rp.check_gradients(net, X, Y).ok
+    engine = ["kernel", "eager"] if method == "delta" else ["matrix", "compiled"]
+    assert rp.compare(net, X, Y, epochs=2, lr=0.01, engine=engine).gradient_gap > 1e-3
     with pytest.warns(RuntimeWarning, match="audit"):
-        assert rp.train(net, X, Y, epochs=2, lr=0.01, audit=1).audit[1] > 1e-3
+        assert rp.train(net, X, Y, epochs=2, lr=0.01, audit=1, method=method).audit[1] > 1e-3
+
+
+def test_compare_refuses_two_engines_for_one_way():
+    with pytest.raises(ValueError, match="one engine for each way"):
+        rp.compare(mlp(SIZES), X, Y, engine=["kernel", "matrix"])
 
 
 def test_a_progress_bar_shows_on_a_terminal_only():

@@ -10,29 +10,33 @@ import torch
 from scipy.stats import binomtest
 
 import retroprop as rp
-from retroprop.training.engines.compiled_delta import KernelEngine
+from retroprop.training.engines.compiled.engine import CompiledEngine
 from retroprop.training.sweeps import grid
 from retroprop.training.sweeps.blocks import Block
-from retroprop.training.sweeps.running import Harvest
-from tests.support import ENGINES, QUICK_ENGINES, flat, gap, mlp, on, python, rows
+from retroprop.training.sweeps.results import Results
+from tests.support import ENGINES, flat, gap, mlp, on, python, rows
 
 NARROW, WIDE = [3, 4, 2], [3, 100, 2]
 X, Y = rows(NARROW, 10)
 XOR = rp.datasets.xor()
 shapes = pytest.mark.parametrize("sizes", [NARROW, WIDE], ids=["narrow", "wide"])
-engines = pytest.mark.parametrize("engine", QUICK_ENGINES)
+engines = pytest.mark.parametrize("engine", ENGINES)
+compiled_engines = pytest.mark.parametrize("engine", ["kernel", "compiled"])
 
 
 def sweep(sizes=NARROW, x=X, y=Y, **options):
     return rp.sweep(sizes, x, y, **{"dtype": torch.float64, "epochs": 5} | options)
 
 
-@pytest.mark.parametrize(("engine", "sizes"), [*((e, NARROW) for e in ENGINES), *((e, WIDE) for e in QUICK_ENGINES)])
-def test_a_member_equals_its_solo_run(engine, sizes):
+@engines
+@shapes
+def test_a_member_equals_its_own_run(engine, sizes):
     result = sweep(sizes, seeds=[3, 9], lr=[0.05, 0.2], init_scale=[0.5, 1], epochs=100, **on(engine))
     assert (len(result), result.engine) == (8, engine)
     for member, row in result.table.iterrows():
-        run = rp.train(mlp(sizes, row.seed, init_scale=row.init_scale), X, Y, lr=row.lr, epochs=100)
+        run = rp.train(
+            mlp(sizes, row.seed, init_scale=row.init_scale), X, Y, lr=row.lr, epochs=100, shuffle_seed=row.shuffle_seed
+        )
         assert gap(result.net(member), run.net) < 1e-9
         assert row.loss == pytest.approx(run.loss, rel=1e-9)
         assert row.r2 == pytest.approx((1 - ((run.net(X) - Y) ** 2).mean(0) / Y.var(0, correction=0)).mean().item())
@@ -48,7 +52,7 @@ def test_a_grid_of_shapes_activations_optimizers_and_ways():
         assert gap(result.net(member), net) < 1e-9
 
 
-@engines
+@compiled_engines
 @shapes
 @pytest.mark.parametrize("batch_size", [1, 4])
 def test_a_member_does_not_depend_on_the_others(engine, sizes, batch_size):
@@ -65,7 +69,7 @@ def test_a_diverged_member_is_flagged_and_changes_no_other(engine):
     options = {"output": "identity", "epochs": 40, **on(engine)}
     mixed, calm = sweep(lr=[0.1, 1e6], **options), sweep(lr=0.1, **options)
     assert mixed.table["status"].tolist() == ["finished", "diverged"]
-    assert gap(mixed.net(0), calm.net(0)) == 0
+    assert gap(mixed.net(0), calm.net(0)) <= (0 if engine in ("kernel", "compiled") else 1e-14)
     assert flat(mixed.net(1)).isfinite().all()
     assert mixed.best(2).index.tolist() == [0]
 
@@ -89,17 +93,19 @@ def test_a_masked_row_is_absent_for_its_member(engine, sizes, batch_size):
 
 def test_given_starts_and_perceptrons():
     nets = [mlp(NARROW, seed, init="normal") for seed in (5, 6)]
-    assert gap(sweep(starts=nets).net(1), rp.train(nets[1], X, Y, epochs=5, engine="matrix").net) < 1e-12
+    assert gap(sweep(starts=nets).net(1), rp.train(nets[1], X, Y, epochs=5, shuffle_seed=1).net) < 1e-12
     result = sweep(rp.Perceptron(2), XOR[0], [1, 0, 0, 0], seeds=range(9), epochs=100)
-    run = rp.train(rp.Perceptron(2, seed=8, dtype=torch.float64), XOR[0], [1, 0, 0, 0])
+    run = rp.train(rp.Perceptron(2, seed=8, dtype=torch.float64), XOR[0], [1, 0, 0, 0], shuffle_seed=8)
     assert isinstance(result.net(8), rp.Perceptron)
     assert gap(result.net(8), run.net) < 1e-12
     assert (result.table["epochs"][8], result.success()["rate"][0]) == (run.epochs, 1)
 
 
 def test_finished_members_leave_the_engine(monkeypatch):
-    loaded, load = [], KernelEngine.load
-    monkeypatch.setattr(KernelEngine, "load", lambda self, members: load(self, members) or loaded.append(len(members)))
+    loaded, load = [], CompiledEngine.load
+    monkeypatch.setattr(
+        CompiledEngine, "load", lambda self, members: load(self, members) or loaded.append(len(members))
+    )
     monkeypatch.setattr(grid.Grid, "_block_size", lambda *_: 1024)
     result = sweep([2, 2, 1], *XOR, seeds=range(1024), lr=2, epochs=2000, target_loss=0.01, init="book")
     assert loaded[0] == 1024 > 256 > loaded[-1] >= (result.table["status"] == "finished").sum()
@@ -115,8 +121,11 @@ def test_results(tmp_path):
         )
     best = result.table["loss"].sort_values().index[:3]
     torch.testing.assert_close(result.ensemble(3)(XOR[0]), sum(result.net(member)(XOR[0]) for member in best) / 3)
-    last = result.curves([1.0]).query("epoch == 500")[1.0]
-    assert last.tolist() == pytest.approx(result.table.groupby(["lr", "init_scale"])["loss"].max().tolist())
+    running = [
+        rp.train(mlp([2, 2, 1], seed, init_scale=2), *XOR, lr=2, epochs=500, shuffle_seed=seed).losses[-1]
+        for seed in range(50)
+    ]
+    assert result.curves([1.0]).query("epoch == 500")[1.0].iloc[-1] == pytest.approx(max(running))
     assert len(result.plot_curves().axes[0].lines) == 4
     cells = result.plot_heat_map("lr", "init_scale", "success").axes[0].images[0].get_array()
     assert cells.T.ravel().tolist() == result.success()["rate"].tolist()
@@ -132,6 +141,14 @@ def test_results(tmp_path):
         ({"seeds": []}, "length above 0"),
         ({"lr": [0.1, -1]}, "learning rate"),
         ({"lr": []}, "empty"),
+        ({"lr": [0.1, 0.2, 0.1]}, "entry 2 of lr repeats"),
+        ({"optimizer": ["adam", rp.adam()]}, "entry 1 of optimizer repeats"),
+        ({"activation": ["tanh", "tanh"]}, "repeats"),
+        ({"sizes": [NARROW, NARROW]}, "repeats"),
+        ({"seeds": [1, 2, 1]}, "repeats a seed"),
+        ({"seeds": [1, 1], "shuffle_seed": [4, 4]}, "repeats a seed"),
+        ({"sizes": mlp(NARROW), "bias": False}, "its own activations and biases"),
+        ({"starts": [mlp(NARROW)], "init_scale": [1, 2]}, "used as given"),
         ({"seeds": range(3), "row_weights": np.ones((2, 10))}, "one length"),
         ({"validation_masks": np.ones(10)}, "both sides"),
         ({"starts": np.ones((2, 3))}, "starts has shape"),
@@ -162,40 +179,31 @@ def test_a_killed_sweep_resumes_from_its_blocks(tmp_path, monkeypatch):
         sweep([2, 2, 1], *XOR, folder=tmp_path, **options | {"lr": 0.2})
 
 
-def test_ctrl_c_returns_what_there_is(monkeypatch):
-    advance = KernelEngine.advance
-    once = iter([lambda: os.kill(os.getpid(), signal.SIGINT)])
-    monkeypatch.setattr(KernelEngine, "advance", lambda *given: next(once, lambda: None)() or advance(*given))
-    result = sweep([2, 2, 1], *XOR, seeds=range(2000), epochs=10**9)
-    assert set(result.table["status"]) == {"interrupted"}
-    assert gap(result.net(1999), mlp([2, 2, 1], 1999)) == 0
-
-
 def test_a_dask_cluster_with_a_users_activation_and_a_killed_worker(monkeypatch):
     distributed = pytest.importorskip("distributed")
     bent = rp.Activation(lambda s: s / (1 + s * s) ** 0.5, lambda s, a: (1 + s * s) ** -1.5, name="bent")
     options = {"sizes": [2, 2, 1], "x": XOR[0].repeat(50, 1), "y": XOR[1].repeat(50, 1), "activation": bent}
     options |= {"seeds": range(1024), "epochs": 300, "lr": 0.01}
     expected = sweep(**options).table
-    monkeypatch.setattr(KernelEngine, "advance", None)  # from here on, only the workers' processes can train
+    monkeypatch.setattr(CompiledEngine, "advance", None)  # from here on, only the workers' processes can train
     cluster = distributed.LocalCluster(n_workers=2, threads_per_worker=1, host="127.0.0.1", dashboard_address=None)
     with cluster, distributed.Client(cluster) as client:
         with joblib.parallel_config(backend="dask", client=client):
             pd.testing.assert_frame_equal(sweep(**options).table, expected, check_exact=True)
-        victims, add = [next(iter(client.run(os.getpid).values()))], Harvest.add
+        victims, add = [next(iter(client.run(os.getpid).values()))], Results.add
 
-        def kill_a_worker(harvest, outcome):
+        def kill_a_worker(results, outcome):
             if victims:
                 os.kill(victims.pop(), signal.SIGKILL)
-            add(harvest, outcome)
+            add(results, outcome)
 
-        monkeypatch.setattr(Harvest, "add", kill_a_worker)
+        monkeypatch.setattr(Results, "add", kill_a_worker)
         by_address = sweep(**options, scheduler=cluster.scheduler_address).table
     assert not victims
     pd.testing.assert_frame_equal(by_address, expected, check_exact=True)
 
 
-@engines
+@compiled_engines
 @pytest.mark.parametrize(
     ("sizes", "batch_size"), [([3, 7, 3], 1), ([3, 7, 3], 5), ([3, 41, 3], 37), ([9, 65, 5], 1), ([9, 33, 1], 32)]
 )

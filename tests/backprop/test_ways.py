@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 import retroprop as rp
 from retroprop.formulas.activations import ACTIVATIONS
-from tests.support import flat, mlp, on, rows
+from tests.support import ENGINES, flat, mlp, on, rows
 
 METHODS = ["delta", "autograd"]
 HIDDEN = [name for name in ACTIVATIONS.entries if name != "softmax"]
@@ -33,16 +33,16 @@ def test_both_ways_agree_on_every_formula(hidden, head, seed):
     assert_agree(mlp(sizes, seed, activation=hidden, output=head[0]), x, y, loss=head[1], row_weights=y[:, 0])
 
 
-@pytest.mark.parametrize("engine", ["kernel", "matrix", "eager"])
+@pytest.mark.parametrize("engine", ENGINES)
 def test_mazurs_worked_step(engine):
     net, x, y = mlp([2, 2, 2]), [[0.05, 0.10]], [[0.01, 0.99]]
     start = [0.15, 0.20, 0.25, 0.30, 0.35, 0.35, 0.40, 0.45, 0.50, 0.55, 0.60, 0.60]
     torch.nn.utils.vector_to_parameters(torch.tensor(start, dtype=torch.float64), net.parameters())
     assert net(x).flatten().tolist() == pytest.approx([0.75136507, 0.772928465], abs=1e-9)
-    assert rp.train(net, x, y, lr=0.5, epochs=1, **on(engine)).loss == pytest.approx(0.298371109, abs=1e-9)
+    run = rp.train(net, x, y, lr=0.5, epochs=1, **on(engine))
+    assert (run.losses[0], run.loss) == pytest.approx((0.298371109, 0.280471447), abs=1e-9)
     after = [0.149780716, 0.19956143, 0.24975114, 0.29950229, 0.35891648, 0.408666186, 0.511301270, 0.561370121]
     assert flat(net)[[0, 1, 2, 3, 6, 7, 8, 9]].tolist() == pytest.approx(after, abs=5e-9)
-    assert rp.train(net, x, y, lr=0.5, epochs=1, **on(engine)).loss == pytest.approx(0.280471447, abs=1e-9)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -71,7 +71,8 @@ def test_xor_follows_the_books_recipe():
         optimizer.step()
     flat = nn.utils.parameters_to_vector
     torch.testing.assert_close(flat(result.net.parameters()), flat(net.parameters()), rtol=0, atol=1e-12)
-    assert result.trials[0].errors == pytest.approx([(0.5 * (y - net(x)) ** 2).mean().item()] * 2)
+    both = result.trials[0].comparison
+    assert [both.delta.loss, both.autograd.loss] == pytest.approx([(0.5 * (y - net(x)) ** 2).mean().item()] * 2)
 
 
 @pytest.mark.parametrize(
@@ -120,7 +121,7 @@ def test_logs_and_figures_are_saved_and_a_second_run_keeps_apart(tmp_path):
     assert (first.log_dir.name, second.log_dir.name) == ("digits", "digits-2")
     assert sorted(path.name for path in first.log_dir.iterdir()) == ["autograd", "delta", "figures"]
     assert {path.stem for path in first.log_dir.glob("figures/*.png")} == {"losses", "network", "readings"}
-    losses = EventAccumulator(str(first.log_dir / "autograd")).Reload().Scalars("loss")
+    losses = EventAccumulator(str(first.log_dir / "autograd")).Reload().Scalars("running_loss")
     assert [event.value for event in losses] == pytest.approx(first.trials[0].comparison.autograd.losses)
 
 
@@ -133,7 +134,9 @@ def test_nothing_is_written_or_reseeded_unless_asked(tmp_path, monkeypatch):
 
 def test_ctrl_c_keeps_what_was_trained_and_skips_the_rest(monkeypatch):
     monkeypatch.setattr(Snapshots, "__call__", lambda _, run: run.epochs == 2 and signal.raise_signal(signal.SIGINT))
-    [result] = rp.book.run_all(["xor", "digits"], epochs=50)
+    with pytest.raises(rp.Interrupted) as caught:
+        next(rp.book.run_all(["xor", "digits"], epochs=50))
+    result = caught.value.result
     assert result.interrupted and result.trials[0].comparison.delta.epochs == 2
     assert "Interrupted: xor" in words(result) and "NOT learn" not in words(result)
 

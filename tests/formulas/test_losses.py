@@ -33,7 +33,7 @@ def test_cross_entropy_at_logits_of_1000(engine, loss, expected):
     net = rp.MLP([1, 2], output=HEADS[loss][0], init="zeros")
     net.layers[0].weight.data = torch.tensor([[1000.0], [-1000]])
     run = rp.train(net, [[1.0]], [[0, 1]], loss=loss, lr=1, epochs=1, **on(engine))
-    assert run.loss == expected
+    assert (run.losses[0], run.loss) == (expected, expected - 4)
     assert net.layers[0].weight.flatten().tolist() == [999, -999]
 
 

@@ -4,7 +4,7 @@ import torch
 
 import retroprop as rp
 from retroprop.reports.events import EventFile
-from tests.support import events, mlp, rows
+from tests.support import ENGINES, events, loss_of, mlp, on, rows
 
 SIZES = [2, 4, 4, 1]
 X, Y = rp.datasets.xor()
@@ -28,8 +28,10 @@ def test_the_files_hold_the_runs_values(tmp_path):
     assert events(both.delta.log_dir).Tags() == events(both.autograd.log_dir).Tags()
     for run in (both.delta, both.autograd):
         reader, net = events(run.log_dir), run.net
-        for tag, curve in (("loss", run.losses), ("validation_loss", run.validation_losses)):
-            logged = values(reader, tag)
+        curves = {"running_loss": run.losses, "loss": run.training_losses, "validation_loss": run.validation_losses}
+        assert values(reader, "loss")[0] == pytest.approx((0.5 * (mlp(SIZES)(X) - Y) ** 2).mean().item())
+        for tag, curve in curves.items():
+            logged = {epoch: value for epoch, value in values(reader, tag).items() if epoch}
             assert 100 < len(logged) < 250
             assert logged == pytest.approx({epoch: curve[epoch - 1] for epoch in [*logged, 600]}, rel=1e-6)
         assert values(reader, "accuracy")[600] == (net(X).round() == Y).double().mean() == 1
@@ -55,13 +57,13 @@ def test_numbers_get_r2(tmp_path):
 
 def test_a_long_run_that_converges_early_still_draws_a_curve(tmp_path):
     run = rp.train(mlp(SIZES), X, Y, lr=3, epochs=10**7, target_loss=0.01, log_dir=tmp_path)
-    assert len(values(events(run.log_dir), "loss")) >= 100
+    assert len(values(events(run.log_dir), "running_loss")) >= 100
 
 
 def test_a_second_run_gets_a_folder_of_its_own(tmp_path):
     first, second = (rp.train(mlp(SIZES), X, Y, epochs=epochs, log_dir=tmp_path) for epochs in (3, 5))
     assert (first.log_dir.name, second.log_dir.name) == ("delta", "delta-2")
-    assert [list(values(events(run.log_dir), "loss")) for run in (first, second)] == [[1, 2, 3], [1, 2, 3, 4, 5]]
+    assert [list(values(events(run.log_dir), "loss")) for run in (first, second)] == [[*range(4)], [*range(6)]]
 
 
 def hparams_table(folder):
@@ -87,6 +89,28 @@ def test_runs_whose_paths_end_alike_are_two_rows_of_hparams(tmp_path):
         for row in hparams_table(tmp_path)
     }
     assert found == expected
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+def test_hparams_shows_the_losses_of_the_returned_net(engine, tmp_path):
+    (x, y), held = rows(SIZES, 12), rows(SIZES, 12, seed=1)
+    run = rp.train(mlp(SIZES), x, y, lr=1, validation=held, patience=7, log_dir=tmp_path, **on(engine))
+    assert run.best_epoch < run.epochs
+    [row] = hparams_table(tmp_path)
+    shown = {metric.name.tag: metric.value for metric in row.metric_values}
+    assert (shown["loss"], shown["validation_loss"]) == pytest.approx((loss_of(run.net, x, y), loss_of(run.net, *held)))
+
+
+def test_hparams_tells_a_sweeps_formulas_apart_and_shows_their_measured_losses(tmp_path):
+    unnamed = [rp.Activation(lambda s, k=k: k * s, lambda s, a, k=k: k) for k in (0.5, 1.0)]
+    result = rp.sweep([2, 2, 1], X, Y, activation=unnamed, seeds=range(3), epochs=4, log_dir=tmp_path)
+    shown = {
+        row.hparams["activation"].string_value: {m.name.tag: m.value for m in row.metric_values}["loss"]
+        for row in hparams_table(tmp_path)
+        if row.hparams["kind"].string_value == "setting"
+    }
+    losses = np.reshape([loss_of(result.net(member), X, Y) for member in range(6)], (2, 3))
+    assert shown == pytest.approx(dict(zip(result.table["activation"][::3], np.median(losses, 1), strict=True)))
 
 
 def test_histograms_take_any_values(tmp_path):
@@ -117,5 +141,7 @@ def test_a_sweep_logs_a_few_runs(tmp_path, monkeypatch):
     best, reader = result.best(1).iloc[0], events(result.log_dir / "best-1")
     assert values(reader, "loss")[50] == pytest.approx(best["loss"])
     assert hyperparameters(reader).items() >= {"lr": best["lr"], "seed": best["seed"]}.items()
-    low, middle, high = (values(events(result.log_dir / "all"), f"loss_band/{share}%")[50] for share in (10, 50, 90))
+    low, middle, high = (
+        values(events(result.log_dir / "all"), f"running_loss_band/{share}%")[50] for share in (10, 50, 90)
+    )
     assert low < middle < high

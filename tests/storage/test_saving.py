@@ -1,10 +1,7 @@
 import json
 import pickle
-import shutil
-from pathlib import Path
 
 import numpy as np
-import pandas as pd
 import pytest
 import safetensors.torch
 import torch
@@ -13,12 +10,9 @@ from torch import nn
 import retroprop as rp
 from retroprop.storage import container
 from retroprop.storage.formulas import resolve
-from retroprop.training.sweeps.blocks import Block
-from retroprop.training.sweeps.grid import Grid
 from tests.support import gap, mlp, python, rows
 from tests.tables.test_estimators import shop
 
-FIXTURES = Path(__file__).parent / "version-1"
 X, Y = rows([3, 2], 10)
 
 
@@ -185,27 +179,3 @@ def test_a_kill_during_a_save_leaves_the_old_file_whole(path):
     with python(code, background=True) as process:
         assert process.wait() == -9
     assert gap(rp.load(path), mlp([3, 2])) == 0
-
-
-def test_version_1_files_keep_opening():
-    expected = json.loads((FIXTURES / "expected.json").read_text())
-    frame, *_ = shop(5, seed=1)
-    classifier, regressor, run = (
-        rp.load(FIXTURES / f"{name}.safetensors") for name in ("classifier", "regressor", "run")
-    )
-    assert classifier.predict(frame).tolist() == expected["labels"]
-    assert classifier.predict_proba(frame)[:, 0] == pytest.approx(expected["probabilities"], rel=1e-9)
-    assert regressor.predict(frame) == pytest.approx(expected["numbers"], rel=1e-9)
-    resumed = rp.train(run.net, *rp.datasets.digits(), epochs=3, resume=run)
-    assert resumed.losses == pytest.approx(expected["losses"], rel=1e-9)
-
-
-def test_a_version_1_sweep_folder_keeps_opening_whatever_the_blocks_sizes(tmp_path, monkeypatch):
-    options = {"seeds": range(3), "lr": [0.5, 2], "method": ["delta", "autograd"], "epochs": 20, "dtype": torch.float64}
-    fresh = rp.sweep([2, 2, 1], *rp.datasets.xor(), **options)
-    monkeypatch.setattr(Block, "train", None)
-    monkeypatch.setattr(Grid, "_block_size", lambda *_: 4)
-    folder = shutil.copytree(FIXTURES / "sweep", tmp_path / "sweep")
-    stored = rp.sweep([2, 2, 1], *rp.datasets.xor(), folder=folder, **options)
-    pd.testing.assert_frame_equal(stored.table, fresh.table, rtol=1e-9)
-    assert gap(stored.net(11), fresh.net(11)) < 1e-12

@@ -5,16 +5,15 @@ import torch
 import retroprop as rp
 from retroprop.formulas.activations import ACTIVATIONS
 from retroprop.training import loop
-from retroprop.training.engines import choice, tensors
-from retroprop.training.order import row_orders
-from tests.support import ENGINES, QUICK_ENGINES, flat, gap, mlp, on, plain_loop, rows
+from retroprop.training.engines import eager
+from retroprop.training.order import Orders
+from tests.support import ENGINES, flat, gap, mlp, on, plain_loop, rows
 
 SIZES = [3, 5, 4, 2]
-# The compiled autograd loop takes many seconds to build, so it gets the one case that has everything.
-CASES = [(engine, 3) for engine in ENGINES] + [(engine, batch) for engine in QUICK_ENGINES for batch in (1, 10)]
 
 
-@pytest.mark.parametrize(("engine", "batch"), CASES)
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("batch", [1, 3, 10])
 def test_1000_updates_match_a_plain_torch_loop(engine, batch):
     net, (x, y), epochs = mlp(SIZES), rows(SIZES, 10), 1000 // -(-10 // batch)
     expected, losses = plain_loop(net, x, y, epochs, batch, lr=0.4)
@@ -24,7 +23,7 @@ def test_1000_updates_match_a_plain_torch_loop(engine, batch):
     assert run.losses == pytest.approx(losses, rel=1e-9)
 
 
-@pytest.mark.parametrize("engine", QUICK_ENGINES)
+@pytest.mark.parametrize("engine", ENGINES)
 def test_float32(engine):
     net, (x, y) = mlp(SIZES, dtype=torch.float32), rows(SIZES, 10)
     expected, _ = plain_loop(mlp(SIZES), x, y, 20, lr=0.4)
@@ -52,30 +51,25 @@ def test_the_compiled_autograd_loop_on_every_formula_and_option():
     assert both.autograd.validation_losses == pytest.approx(both.delta.validation_losses, rel=1e-10)
 
 
-def test_autograd_compiles_only_long_runs_and_only_with_a_compiler(monkeypatch):
-    x, y = rows(SIZES, 10)
-    options = {"method": "autograd", "batch_size": 3, "callback": lambda run: True}
-    assert rp.train(mlp(SIZES), x, y, epochs=100, **options).engine == "eager"
-    assert rp.train(mlp(SIZES), x, y, epochs=10**6, **options).engine == "compiled"
-    monkeypatch.setattr(choice, "has_compiler", lambda: False)
-    with pytest.warns(RuntimeWarning, match=r"no C\+\+ compiler"):
-        assert rp.train(mlp(SIZES), x, y, epochs=10**6, **options).engine == "eager"
+@pytest.mark.parametrize(("method", "engine"), [("delta", "kernel"), ("autograd", "compiled")])
+def test_both_ways_are_compiled_however_short_the_run(method, engine):
+    assert rp.train(mlp(SIZES), *rows(SIZES, 10), epochs=1, method=method).engine == engine
 
 
 @pytest.mark.parametrize("engine", ENGINES)
-def test_where_stretches_end_changes_no_bit(engine, monkeypatch):
+def test_where_chunks_end_changes_no_bit(engine, monkeypatch):
     x, y = rows(SIZES, 10)
     whole = rp.train(mlp(SIZES), x, y, epochs=5, batch_size=3, **on(engine))
-    monkeypatch.setattr(loop, "_STRETCH_SECONDS", 0)
+    monkeypatch.setattr(loop, "_CHUNK_SECONDS", 0)
     cut = rp.train(mlp(SIZES), x, y, epochs=5, batch_size=3, **on(engine))
     assert gap(whole.net, cut.net) == 0
     assert np.array_equal(whole.losses, cut.losses)
 
 
-@pytest.mark.parametrize("engine", QUICK_ENGINES)
-def test_a_long_batch_goes_in_pieces(engine, monkeypatch):
-    monkeypatch.setattr(tensors, "_VALUES_PER_PIECE", 1000)
-    monkeypatch.setattr(loop, "_STRETCH_SECONDS", 0)
+@pytest.mark.parametrize("engine", ENGINES)
+def test_a_long_batch_goes_in_micro_batches(engine, monkeypatch):
+    monkeypatch.setattr(eager, "_VALUES_AT_ONCE", 1000)
+    monkeypatch.setattr(loop, "_CHUNK_SECONDS", 0)
     net, (x, y) = mlp(SIZES), rows(SIZES, 1000)
     expected, losses = plain_loop(net, x, y, 3, 700, lr=1)
     run = rp.train(net, x, y, lr=1, epochs=3, batch_size=700, shuffle=False, **on(engine))
@@ -85,7 +79,7 @@ def test_a_long_batch_goes_in_pieces(engine, monkeypatch):
 
 @pytest.mark.parametrize("count", [1, 4, 8, 101, 3000])
 def test_each_epochs_order_is_a_fair_shuffle_of_its_own(count):
-    orders = row_orders(7, count, range(2000))
+    orders = Orders(np.array([7]), count)(range(2000))[0]
     assert (np.sort(orders) == np.arange(count)).all()
-    assert np.array_equal(orders[1234:1240], row_orders(7, count, range(1234, 1240)))
+    assert np.array_equal(orders[1234:1240], Orders(np.array([3, 7]), count)(range(1234, 1240))[1])
     assert np.abs(orders.mean(0) - (count - 1) / 2).max() <= 5 * count / np.sqrt(12 * 2000)

@@ -6,7 +6,7 @@ import torch
 
 import retroprop as rp
 from retroprop.backprop.rows import JACOBIANS
-from retroprop.training.engines import levenberg_marquardt
+from retroprop.training import levenberg_marquardt
 from tests.support import flat, gap, mlp, rows
 
 
@@ -41,7 +41,7 @@ def test_a_linear_net_ends_at_the_weighted_least_squares_solution():
     assert flat(net) == pytest.approx(expected.flatten(), abs=1e-7)
 
 
-def test_it_never_holds_more_than_a_piece_of_the_jacobian(monkeypatch):
+def test_it_never_holds_more_than_a_micro_batch_of_the_jacobian(monkeypatch):
     x, y = rows([3, 2], 500)
     whole, sizes, jacobian = rp.train(mlp([3, 4, 2]), x, y, optimizer="lm", epochs=3), [], JACOBIANS["delta"]
     monkeypatch.setattr(levenberg_marquardt, "_JACOBIAN_ENTRIES", 2000)

@@ -64,8 +64,8 @@ def train(
     if resume is not None and not isinstance(resume, Run):
         raise ValueError(f"resume= takes a run from rp.train or rp.load, not {type(resume).__name__}")
     network = inspect(net)
-    network.require_trainable()
     config = Config.of(network.architecture, recipe, *((resume.recipe, resume.epochs) if resume else ()))
+    network.require_trainable()
     trainer = Trainer(network, config, partial(_data, config, x, y, row_weights, validation), resume)
     if drive([trainer], _observers([trainer], callback, every, audit, log_dir, progress)):
         raise Interrupted(trainer.run)

@@ -35,32 +35,36 @@ class Shape(NamedTuple):
 
 def net_shapes(nets: Any, activation: Any, output: Any, bias: Any) -> list[Shape]:
     """Every combination of the layer sizes and the activations. A module gives its shape and its frozen weights."""
-    listed = [nets] if isinstance(nets, nn.Module) else nets
-    if not isinstance(listed, list | tuple | range | np.ndarray | Tensor) or all(
-        np.ndim(size) == 0 and not isinstance(size, nn.Module) for size in listed
-    ):
-        listed = [listed.tolist() if isinstance(listed, np.ndarray | Tensor) else listed]
-    found = []
-    for net in _values(listed, "the layer sizes"):
+    shapes = []
+    for net in listed_nets(nets):
         if not isinstance(net, nn.Module):
-            found += [
-                Shape(Architecture.of(net, f, output, bias)) for f in _values(activation or "sigmoid", "activation")
-            ]
-            continue
-        if activation or output:
-            raise ValueError("a module brings its own activations; give layer sizes to sweep over activations")
-        (network := inspect(net)).require_plain(
-            "a sweep", remedy="; rp.train with method='autograd' trains one such net"
-        )
-        network.require_trainable()
-        trains = torch.from_numpy(np.repeat(network.trainable, [math.prod(shape) for shape in network.shapes]))
-        frozen = None if trains.all() else network.read().cpu().double().masked_fill(trains, math.nan)
-        found.append(Shape(network.architecture, frozen))
-    _check_distinct(
-        [(a, None if frozen is None else frozen.numpy().tobytes()) for a, frozen in found],
-        "the list of nets and activations",
-    )
-    return found
+            activations = _values(activation or "sigmoid", "activation")
+            shapes += [Shape(Architecture.of(net, hidden, output, bias)) for hidden in activations]
+        elif activation or output or bias is not True:
+            raise ValueError("a module brings its own activations and biases; give layer sizes to choose them")
+        else:
+            shapes.append(_shape_of(net))
+    keys = [(architecture, None if frozen is None else frozen.numpy().tobytes()) for architecture, frozen in shapes]
+    _check_distinct(keys, "the list of nets and activations")
+    return shapes
+
+
+def listed_nets(nets: Any) -> list:
+    """One net or several, as a list. A net is a module or a list of layer sizes."""
+    if isinstance(nets, np.ndarray | Tensor):
+        nets = nets.tolist()
+    several = isinstance(nets, list | tuple) and any(isinstance(net, nn.Module) or np.ndim(net) for net in nets)
+    return list(nets) if several else [nets]
+
+
+def _shape_of(module: nn.Module) -> Shape:
+    network = inspect(module)
+    network.require_plain("a sweep", remedy="; rp.train with method='autograd' trains one such net")
+    network.require_trainable()
+    if all(network.trainable):
+        return Shape(network.architecture)
+    trains = torch.from_numpy(np.repeat(network.trainable, [math.prod(shape) for shape in network.shapes]))
+    return Shape(network.architecture, network.read().cpu().double().masked_fill(trains, math.nan))
 
 
 def make_grid(
@@ -73,16 +77,18 @@ def make_grid(
     options: dict[str, Any],
 ) -> Grid:
     """`rows` is (x, y, validation), and `own` holds the seeds, starts, row weights and validation masks."""
-    if own["starts"] is not None and (init or _values(init_scale, "init_scale") != [1]):
-        if len(_values(init_scale, "init_scale")) > 1:
+    scales, options = _values(init_scale, "init_scale"), dict(options)
+    if own["starts"] is not None and (init or scales != [1]):
+        if len(scales) > 1:
             raise ValueError("starts= are used as given, so init_scale cannot be an axis; scale the starts yourself")
         warnings.warn("starts= are used as given, so init and init_scale do not apply", RuntimeWarning, stacklevel=4)
-        init_scale = 1.0
-    init, options = init or ("book" if shapes[0].architecture.step else "scaled"), dict(options)
-    if np.ndim(shuffle_seeds := options.pop("shuffle_seed", _EACH_ITS_OWN)) == 0 and shuffle_seeds is not _EACH_ITS_OWN:
-        shuffle_seeds = [options.setdefault("shuffle_seed", checked_seed(shuffle_seeds, "shuffle_seed"))]
+        scales = [1.0]
+    init = init or ("book" if shapes[0].architecture.step else "scaled")
+    shuffle_seeds = options.pop("shuffle_seed", _EACH_ITS_OWN)
+    if shuffle_seeds is not _EACH_ITS_OWN and np.ndim(shuffle_seeds) == 0:
+        options["shuffle_seed"] = checked_seed(shuffle_seeds, "shuffle_seed")
+        shuffle_seeds = [options["shuffle_seed"]]
     axes = {name: _values(options.pop(name), name) for name in _RECIPE_AXES if name in options}
-    scales = _values(init_scale, "init_scale")
     for scale in scales:
         check_init(init, scale)
     count = len(shapes) * len(scales) * math.prod(map(len, axes.values()))
@@ -205,7 +211,10 @@ def _starts(starts: Any, shapes: list[Architecture]) -> Tensor | None:
     if isinstance(starts, nn.Module):
         starts = [starts]
     if isinstance(starts, list | tuple) and starts and isinstance(starts[0], nn.Module):
-        starts = [inspect(net).read().cpu().numpy() for net in starts]
+        networks = [inspect(net) for net in starts]
+        for network in networks:
+            network.require_plain("starts=", remedy="; give the weights themselves")
+        starts = [network.read().cpu().numpy() for network in networks]
     keeps_dtype = str(getattr(starts, "dtype", "")).endswith("float32")  # a million starts need no wider copy
     starts = torch.atleast_2d(
         as_tensor(starts, torch.float32 if keeps_dtype else torch.float64, _CPU, "starts").detach()

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from retroprop.api.sweep_options import make_grid, net_shapes
+from retroprop.api.sweep_options import listed_nets, make_grid, net_shapes
 from retroprop.api.sweep_result import SweepResult
 from retroprop.networks.inputs import checked_device, checked_dtype
 from retroprop.reports.progress import Bars, wants_progress
@@ -60,8 +60,8 @@ def sweep(
     (200, 0)
     """
     shapes = net_shapes(sizes, activation, output, bias)
-    if isinstance(sizes, nn.Module):
-        parameter = next(sizes.parameters())
+    if modules := [net for net in listed_nets(sizes) if isinstance(net, nn.Module)]:
+        parameter = next(modules[0].parameters())
         dtype, device = dtype or parameter.dtype, device or parameter.device
     like = torch.empty(0, dtype=checked_dtype(dtype), device=checked_device(device))
     own = {"seeds": seeds, "starts": starts, "row_weights": row_weights, "validation_masks": validation_masks}

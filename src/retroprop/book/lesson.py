@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from retroprop.api.single import compare, train
+from retroprop.api.single import Comparison, compare, train
 from retroprop.book.datasets import Rows
 from retroprop.book.results import Check, Mark, Result, Trial
 from retroprop.networks.architecture import sizes_text
@@ -21,6 +21,7 @@ from retroprop.networks.mlp import MLP
 from retroprop.reports import figures
 from retroprop.reports.terminal import Sheet
 from retroprop.training.config import Config
+from retroprop.training.interruption import Interrupted
 from retroprop.training.measures import Scoring
 from retroprop.training.problem import Examples, Problem
 from retroprop.training.run import Run
@@ -57,8 +58,14 @@ class Lesson:
         **options: Any,
     ) -> Trial:
         """Trains copies of the net both ways. `part` names one of an experiment's several trainings."""
-        both = compare(net, rows[0], rows[1], **self._recipe(part), **options)
         judge = judge or partial(mark, rows=rows)
+        try:
+            return self._record(compare(net, rows[0], rows[1], **self._recipe(part), **options), judge, part)
+        except Interrupted as interruption:
+            self._record(interruption.result, judge, part)
+            raise
+
+    def _record(self, both: Comparison, judge: Callable[[nn.Module], Mark], part: str) -> Trial:
         marks = (judge(both.delta.net), judge(both.autograd.net))
         self.result.trials.append(trial := Trial(f"{self.result.name} {part}".strip(), both, marks))
         self.result.net = self.result.net or trial.net

@@ -65,6 +65,16 @@ class Network:
         with torch.inference_mode():  # the one mode that may write to ordinary and inference tensors alike
             for parameter, values in zip(self.parameters.values(), unflatten(flat, self.shapes), strict=True):
                 parameter.copy_(values)
+        if self.masks:
+            self._apply_masks()
+
+    @torch.no_grad()
+    def _apply_masks(self) -> None:
+        """A pruned layer's `weight` is a copy that only its forward renews, and further pruning ranks by it."""
+        for part in self.module.modules():
+            for hook in part._forward_pre_hooks.values():
+                if isinstance(hook, BasePruningMethod):
+                    hook(part, ())
 
     def with_shared_moves(self, before: Tensor, after: Tensor) -> Tensor:
         """Parameters that share memory, such as a matrix and its transpose, each add their move, as in torch.optim."""

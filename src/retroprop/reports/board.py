@@ -32,7 +32,7 @@ class Board(Observer):
         self.every = thinned(trainer.config.epochs, SNAPSHOTS, every)
         self._loss_every = every or thinned(trainer.last_epoch, _LOSS_POINTS)
         self._file: EventFile | None = None
-        self._losses_logged, self._snapshot_at = 0, -1
+        self._losses_logged, self._ended = 0, False
         self._started, self._seconds = time.perf_counter(), 0.0
         self._others_logged: set[tuple[str, int]] = set()
         self._scoring, problem = Scoring.of(trainer.problem), trainer.problem
@@ -58,6 +58,7 @@ class Board(Observer):
             self._log(self._log_curves, *[self._log_net] * affordable)
 
     def finish(self) -> None:
+        self._ended = True
         self._log(self._log_curves, self._log_net)
         if self._file:
             with self._guarded():
@@ -85,13 +86,13 @@ class Board(Observer):
 
     def _log_curves(self, file: EventFile) -> None:
         run, every, done = self.trainer.run, self._loss_every, self._losses_logged
-        if not self.trainer.running and run.epochs < self.trainer.last_epoch and not done:
+        if self._ended and run.epochs < self.trainer.last_epoch and not done:
             every = min(every, thinned(run.epochs, _LOSS_POINTS))  # a run that ends early still draws a curve
         epochs = {*range((done // every + 1) * every, run.epochs + 1, every), 1, run.epochs}
         for epoch in sorted(epoch for epoch in epochs if done < epoch <= run.epochs):
             running_loss, *measured = self.trainer.history[epoch - 1]
             values = {"running_loss": running_loss}
-            if self.trainer.running or epoch < run.epochs:  # the last point is that of the net which the run leaves
+            if not self._ended or epoch < run.epochs:  # the last point is that of the net which the run leaves
                 values |= {
                     tag: v for tag, v in zip(("loss", "validation_loss"), measured, strict=True) if not math.isnan(v)
                 }
@@ -108,11 +109,11 @@ class Board(Observer):
 
     def _log_net(self, file: EventFile) -> None:
         trainer, network, problem = self.trainer, self.trainer.network, self.trainer.problem
-        if trainer.run.epochs == self._snapshot_at:
+        if self._ended and not trainer.config.epochs:  # the first snapshot still holds
             return
-        self._snapshot_at = trainer.run.epochs
+        epoch = trainer.run.epochs
         scalars = trainer.measure(self._scoring)
-        if trainer.running and self._snapshot_at:  # the curves have the losses
+        if trainer.running and not self._ended and epoch:  # the curves have the losses
             scalars = {tag: value for tag, value in scalars.items() if not tag.endswith("loss")}
         shares = _saturation(network, problem.training.x[sample_of(problem)])
         scalars |= {f"saturated/layers.{k}": share for k, share in enumerate(shares)}
@@ -125,8 +126,8 @@ class Board(Observer):
                 histograms[f"{kind}s/{parameter}"] = values = tensor.detach().cpu().numpy()
                 with np.errstate(over="ignore", invalid="ignore"):
                     scalars[f"{kind}_norm/{parameter}"] = float(np.sqrt(np.square(values).sum()))
-        file.scalars(self._snapshot_at, scalars)
-        file.histograms(self._snapshot_at, histograms)
+        file.scalars(epoch, scalars)
+        file.histograms(epoch, histograms)
 
 
 def _saturation(network: Network, x: Tensor) -> list[float]:

@@ -23,10 +23,12 @@ def log_sweep(folder: Path, results: Results, table: pd.DataFrame, best: Iterabl
             file, grid.curve_epochs, dict(zip(_BAND, quantiles_of(results.curves.values(), quantiles), strict=True))
         )
     bands = results.quantile_curves(quantiles)
-    for number in sorted(sorted(bands, key=lambda number: bands[number][1, -1])[:MOST_SETTING_RUNS]):
+    ended = table[results.ended]
+    by_setting = ended.groupby(ended.index // count)
+    losses = by_setting["validation_loss" if "validation_loss" in table else "loss"].median()
+    for number in sorted(losses[list(bands)].sort_values().index[:MOST_SETTING_RUNS]):
         curves = dict(zip(_BAND, bands[number], strict=True)) | {"running_loss": bands[number][1]}
-        rows = table.iloc[number * count : (number + 1) * count]
-        rows = rows[results.ended[rows.index]]
+        rows = by_setting.get_group(number)
         _log_run(folder / f"setting-{number}", results, number, rows, curves, {"kind": "setting"})
     for rank, member in enumerate((member for member in best if results.ended[member]), 1):
         facts = {"kind": "member", "seed": table["seed"][member]}
@@ -39,6 +41,8 @@ def _log_run(
 ) -> None:
     setting, epochs = results.grid.settings[number], results.grid.curve_epochs
     settings = describe(setting.problem.architecture, setting.config, setting.problem.rows)
+    if "#" in setting.labels["activation"]:  # only its number tells it from another of that name
+        settings["activation"] = setting.labels["activation"]
     finals = {name: rows[name].median() for name in ("loss", "validation_loss", "accuracy", "r2") if name in rows}
     with EventFile(folder) as file:
         file.hyperparameters(settings | facts | {name: setting.labels[name] for name in ("init_scale", "optimizer")})

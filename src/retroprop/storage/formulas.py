@@ -70,7 +70,7 @@ class MissingFormula(ValueError):
 
 
 def _kind_and_name(formula: Any) -> tuple[str, str]:
-    kind = _KINDS.get(type(formula), "schedule")
+    kind = next((kind for family, kind in _KINDS.items() if isinstance(formula, family)), "schedule")
     return kind, name_of(formula, "custom") if kind == "schedule" else formula.name
 
 

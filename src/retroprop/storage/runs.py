@@ -23,7 +23,7 @@ _VERSION_1_NAMES = {"run.memory": "run.optimizer_state", "run.ledger.loss": "run
 def pack_run(run: Run, tensors: Tensors) -> dict[str, Any]:
     assert run.checkpoint
     measured = {"loss": run.loss, "validation_loss": run.validation_loss} if run.measured else {}
-    state, batch, batching, validation_digest, row_weights, training_digest = run.checkpoint
+    state, batch, batching, watched_digest, row_weights, training_digest = run.checkpoint
     tensors |= {f"run.{name}": getattr(state, name)[0] for name in _STATE}
     tensors |= {f"run.counters.{name}": torch.tensor(entry[0]) for name, entry in state.counters._asdict().items()}
     tensors |= {f"run.measured.{name}": torch.tensor(value, dtype=torch.float64) for name, value in measured.items()}
@@ -36,7 +36,7 @@ def pack_run(run: Run, tensors: Tensors) -> dict[str, Any]:
         "net": pack_net(run.net, tensors),
         "recipe": recipe,
         "status": "interrupted" if run.status == "running" else run.status,
-        "place": [batch, batching, validation_digest],
+        "place": [batch, batching, watched_digest],
         "training_digest": training_digest,
         "audit": list(run.audit.items()),
         **{name: getattr(run, name) for name in _FACTS},
@@ -51,7 +51,7 @@ def unpack_run(header: dict[str, Any], tensors: Tensors, own: Sequence[Any]) -> 
     table = np.array([[tensors[f"run.counters.{name}"].item() for name in Counters._fields]])
     weights, optimizer_state, kept = (tensors[f"run.{name}"][None] for name in _STATE)
     state = State(weights, optimizer_state, kept, table, np.array([recipe.shuffle_seed]))
-    batch, batching, validation_digest = header["place"]
+    batch, batching, watched_digest = header["place"]
     facts = {name: header[name] for name in _FACTS}
     facts |= {name: tensors[f"run.{name}"].numpy() for name in _CURVES if f"run.{name}" in tensors}
     return Run(
@@ -63,7 +63,7 @@ def unpack_run(header: dict[str, Any], tensors: Tensors, own: Sequence[Any]) -> 
             state,
             batch,
             tuple(batching),
-            validation_digest,
+            watched_digest,
             tensors.get("run.row_weights"),
             header.get("training_digest", 0),
         ),

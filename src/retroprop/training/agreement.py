@@ -11,7 +11,7 @@ from retroprop.training.trainer import Trainer
 
 
 def sample_of(problem: Problem) -> np.ndarray | slice:
-    """Rows for a look at the gradient: all of them, or a random 4,096, and for a wide net as few as 256."""
+    """Rows to sample the gradient on: all of them, or a random 4,096, and for a wide net as few as 256."""
     most = min(4096, max(256, 2**25 // problem.architecture.weight_count))
     return slice(None) if problem.rows <= most else np.random.default_rng(0).choice(problem.rows, most, replace=False)
 
@@ -32,7 +32,7 @@ def engine_gap(trainer: Trainer, *others: Trainer) -> float:
 
 
 class Gaps(Observer):
-    """By epoch: the gap between the two ways' gradients and updates at one set of weights, and between their weights."""
+    """By epoch: the gap between the ways' gradients and updates at one set of weights, and between their weights."""
 
     def __init__(self, by_delta: Trainer, by_autograd: Trainer, every: int) -> None:
         self.by_delta, self.by_autograd, self.every = by_delta, by_autograd, every

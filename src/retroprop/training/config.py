@@ -188,4 +188,7 @@ def engines_by_method(engine: str | Sequence[str] | None) -> dict[str, str | Non
     names = [engine] if isinstance(engine, str) else list(engine or ())
     if unknown := set(names).difference(*ENGINES.values()):
         raise ValueError(f"unknown engine {unknown.pop()!r}: the engines are {ENGINES}")
-    return {method: next((name for name in names if name in own), None) for method, own in ENGINES.items()}
+    by_method = {method: [name for name in names if name in own] for method, own in ENGINES.items()}
+    if any(len(own) > 1 for own in by_method.values()):
+        raise ValueError(f"engine= names at most one engine for each way, not {names}")
+    return {method: own[0] if own else None for method, own in by_method.items()}

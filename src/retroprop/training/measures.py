@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +19,10 @@ from retroprop.training.problem import Examples, Problem
 from retroprop.training.replay import TOLERANCE, gap_beyond_rounding, noise_like
 from retroprop.training.state import State
 
+NO_FINITE_VALIDATION_LOSS = (
+    "the validation loss was never a finite number, so patience had nothing to watch. Look for a huge value among "
+    "the validation rows, such as a code for a missing one"
+)
 _TRIAL_ROWS = 300
 
 
@@ -52,20 +57,24 @@ class Scoring(NamedTuple):
 
     def score(self, totals: np.ndarray, y: Tensor, row_weights: Tensor | None) -> np.ndarray:
         """From each member's totals of `terms`."""
-        targets = y.cpu().numpy().astype(np.float64)
-        counted = np.ones((1, len(y))) if row_weights is None else (row_weights >= 0).cpu().numpy()
+        counted = np.ones((1, len(y)), bool) if row_weights is None else (row_weights >= 0).cpu().numpy()
         if self.coding is not None:
             return totals[:, 0] / counted.sum(1)
-        masks, of_member = (
-            np.unique(np.packbits(counted > 0, 1), axis=0, return_inverse=True)
-            if len(counted) > 1
-            else ([np.packbits(counted[0] > 0)], 0)
-        )
-        own = (targets[np.unpackbits(mask, count=len(y)) > 0] for mask in masks)
-        spread = np.array([np.where(np.ptp(rows, 0) > 0, rows.var(0) * len(rows), np.nan) for rows in own])[of_member]
+        spreads = np.broadcast_to(_spreads(y.cpu().numpy().astype(np.float64), counted), totals.shape)
+        varies = spreads > 0  # an output whose target never changes has no R²
         with np.errstate(all="ignore"):
-            varies = np.broadcast_to(spread > 0, totals.shape)
-            return np.where(varies, 1 - totals / spread, 0).sum(1) / varies.sum(1)
+            return np.where(varies, 1 - totals / spreads, 0).sum(1) / varies.sum(1)
+
+
+def _spreads(y: np.ndarray, counted: np.ndarray) -> np.ndarray:
+    """[members, outputs]: the summed squares of each member's targets about their mean. Most members share rows."""
+
+    @cache
+    def spread(mask: bytes) -> np.ndarray:
+        own = y[np.frombuffer(mask, bool)]
+        return np.where(np.ptp(own, 0) > 0, own.var(0) * len(own), 0)
+
+    return np.array([spread(mask.tobytes()) for mask in counted])
 
 
 def measure(

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from retroprop.training.edits import Edits
 from retroprop.training.interruption import ctrl_c_sets
 from retroprop.training.run import Run
 from retroprop.training.trainer import Trainer
@@ -43,7 +44,7 @@ def drive(trainers: Sequence[Trainer], observers: Sequence[Observer]) -> bool:
                 for observer in observers:
                     observer.prepare()
                 for trainer in trainers:
-                    trainer.start()
+                    trainer.build_engine()
                 for observer in observers:
                     observer.start()
                 _run(trainers, observers, halt)
@@ -93,6 +94,9 @@ class Callback(Observer):
         self.trainers, self.function, self.every = trainers, function, every or 1
         self._seen = {trainer: trainer.first_epoch for trainer in trainers}
 
+    def start(self) -> None:
+        self._edits = {trainer: Edits(trainer) for trainer in self.trainers}
+
     def observe(self) -> None:
         shown = [trainer for trainer in self.trainers if trainer.run.epochs > self._seen[trainer]]
         for trainer in shown:
@@ -102,4 +106,4 @@ class Callback(Observer):
             if is_truth_value and answer:
                 trainer.request_stop()
         for trainer in shown:  # the runs may share rows and formulas, which any of the calls may have changed
-            trainer.adopt_edits()
+            self._edits[trainer].adopt()

@@ -25,13 +25,14 @@ def checkpoint_of(earlier: Run) -> Checkpoint:
     return earlier.checkpoint
 
 
-def with_earlier_row_weights(data: Data, earlier: Run) -> Data:
+def earlier_row_weights(earlier: Run, data: Data) -> torch.Tensor | None:
+    """Those to go on with, where the call gives none."""
     checkpoint = checkpoint_of(earlier)
     if data.row_weights is not None or checkpoint.row_weights is None:
-        return data
+        return None
     if checkpoint.training_digest != digest(data.training):
         raise ValueError("this run had row_weights, and these are other rows; give row_weights for them, or all ones")
-    return data._replace(row_weights=checkpoint.row_weights)
+    return checkpoint.row_weights
 
 
 def check_rate_goes_on(config: Config, done: int) -> None:
@@ -45,7 +46,7 @@ def check_rate_goes_on(config: Config, done: int) -> None:
         )
 
 
-def take_over(earlier: Run, problem: Problem, fresh: State, validation_digest: int) -> int:
+def take_over(earlier: Run, problem: Problem, fresh: State, watched_digest: int) -> int:
     """Carries into the fresh state all that still holds. Returns the batch to go on from."""
     checkpoint, batch = checkpoint_of(earlier), 0
     before = checkpoint.state
@@ -61,7 +62,7 @@ def take_over(earlier: Run, problem: Problem, fresh: State, validation_digest: i
         as_left = (before.weights[0], before.kept[0])
         if any(torch.equal(weights.to(fresh.weights), fresh.weights[0]) for weights in as_left):
             fresh.weights.copy_(before.weights)
-            same_goal = earlier.recipe.loss == problem.config.loss and checkpoint.validation_digest == validation_digest
+            same_goal = earlier.recipe.loss == problem.config.loss and checkpoint.watched_digest == watched_digest
             if same_goal and np.all(before.has_best):
                 fresh.kept.copy_(before.kept)
                 carried += ["best_loss", "best_epoch"]

@@ -19,7 +19,7 @@ class Checkpoint(NamedTuple):
     state: State
     batch: int  # the next batch of an interrupted epoch
     batching: tuple[int, int]  # the numbers of rows, and of rows in a batch
-    validation_digest: int  # tells whether the best validation loss so far was on the same rows
+    watched_digest: int  # tells whether the best loss so far was on the same rows
     row_weights: Tensor | None = None  # as they were given
     training_digest: int = 0  # of the rows that those weights are for
 

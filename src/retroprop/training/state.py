@@ -66,6 +66,14 @@ class State:
         counters = self.counters
         return (counters.keeps_best > 0) & (counters.best_epoch > 0) & (counters.status != CONVERGED)
 
+    def status_at(self, losses: np.ndarray) -> np.ndarray:
+        """How the members ended, given their final nets' losses. With a target, "converged" means that it is met."""
+        counters = self.counters
+        status, reached = counters.status.copy(), (losses <= counters.target_loss) & (counters.epochs > 0)
+        status[(status == RUNNING) & reached] = CONVERGED
+        status[(status == CONVERGED) & ~reached & np.isfinite(counters.target_loss)] = STOPPED  # a search got stuck
+        return status
+
     def take(self, members: Any) -> "State":
         """A copy of these members."""
         index = np.asarray(members)

@@ -1,1 +1,1 @@
-"""Engines: each advances the one training loop by a stretch of updates."""
+"""Engines: each advances the one training loop by a chunk of updates."""

@@ -13,12 +13,11 @@ from retroprop.networks.initialisation import starting_weights
 from retroprop.training.engines.base import Engine
 from retroprop.training.engines.choice import choose_engine
 from retroprop.training.loop import Loop
-from retroprop.training.measures import Scoring, measure
+from retroprop.training.measures import NO_FINITE_VALIDATION_LOSS, Scoring, measure
 from retroprop.training.perceptron.ties import reopen_near_ties
 from retroprop.training.problem import Data, Problem
-from retroprop.training.state import CONVERGED, DIVERGED, RUNNING, STATUS_NAMES, STOPPED, Counters, State
+from retroprop.training.state import DIVERGED, RUNNING, STATUS_NAMES, STOPPED, Counters, State
 from retroprop.training.threads import torch_on_this_thread
-from retroprop.training.trainer import NO_FINITE_VALIDATION_LOSS
 
 STATUSES = (*STATUS_NAMES, "interrupted")
 
@@ -73,9 +72,8 @@ class Block:
                 return self._outcome(state, curves, "")
             engine, note = choose_engine(problem, state)
             loop = Loop(engine, state)
-            for point, epoch in enumerate(
-                self.curve_epochs.tolist() if len(curves) else self.curve_epochs[-1:].tolist()
-            ):
+            pauses = self.curve_epochs if len(curves) else self.curve_epochs[-1:]
+            for point, epoch in enumerate(pauses.tolist()):
                 loop.advance_to(epoch, halt)
                 if len(curves) and not halt.is_set():
                     with np.errstate(over="ignore"):
@@ -102,20 +100,17 @@ class Block:
 
     def _outcome(self, state: State, curves: np.ndarray, engine: str) -> Outcome:
         counters, note = state.counters, ""
-        status = counters.status.copy()
-        cut_short = (status == RUNNING) & (counters.epochs < self.curve_epochs[-1])
+        cut_short = (counters.status == RUNNING) & (counters.epochs < self.curve_epochs[-1])
         columns = {"epochs": counters.epochs.astype(np.int64), "loss": np.full(len(state), np.nan)}
         if not cut_short.all():
             measured = measure(self.problem, engine, state, state.kept, self.scoring)
             columns |= {name: np.where(cut_short, np.nan, values) for name, values in measured.items()}
-            status[(status == RUNNING) & (counters.epochs > 0) & (columns["loss"] <= counters.target_loss)] = CONVERGED
+        status = state.status_at(columns["loss"])
         if self.data.validates:
             columns["best_epoch"] = counters.best_epoch.astype(np.int64)
             unwatched = (counters.keeps_best > 0) & (counters.best_epoch == 0) & (counters.epochs > 0) & ~cut_short
             if (unwatched := unwatched & np.isin(status, (RUNNING, STOPPED))).any():
-                status[unwatched], note = (
-                    DIVERGED,
-                    f"for some members, which count as diverged, {NO_FINITE_VALIDATION_LOSS}",
-                )
+                status[unwatched] = DIVERGED
+                note = f"for some members, which count as diverged, {NO_FINITE_VALIDATION_LOSS}"
         columns["status"] = np.where(cut_short, STATUSES.index("interrupted"), status).astype(np.int8)
         return Outcome(self.members, state.kept.cpu().contiguous().numpy(), columns, curves, engine, note)

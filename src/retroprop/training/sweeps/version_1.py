@@ -81,6 +81,8 @@ def read_block(path: Path, grid: Grid, seen: np.ndarray) -> Outcome:
     columns |= measure(block.problem, notes["engine"], state, trained, block.scoring)
     target = block.problem.config.target_loss
     false_claim = (columns["status"] == CONVERGED) & (columns["loss"] > (math.inf if target is None else target))
+    state.counters.status[:], state.counters.epochs[:] = columns["status"], columns["epochs"]
+    columns["status"] = state.status_at(columns["loss"]).astype(np.int8)
     taken = ~seen[members] & ~false_claim
     columns = {name: values[taken] for name, values in columns.items()}
     return Outcome(members[taken], weights[taken], columns, curves[taken[has_curve]], notes["engine"], notes["note"])
