@@ -127,7 +127,7 @@ def test_losses_are_measured_in_eval_mode():
 def test_a_sweeps_table_is_measured_on_all_of_each_members_rows(learner):
     x, y = rows(SIZES, 9000)
     folds, weights = np.arange(9000) % 3 == np.arange(3)[:, None], np.random.default_rng(0).integers(0, 3, (3, 9000))
-    options = {"epochs": 3, "patience": 1, "batch_size": None, **learner}
+    options = {"epochs": 3, "patience": 1, "batch_size": None if "optimizer" in learner else 500, **learner}
     result = rp.sweep(mlp(SIZES), x, y, validation_masks=folds, row_weights=weights, **options)
     for member, row in result.table.iterrows():
         net = result.net(member)
@@ -164,7 +164,7 @@ def test_formulas_of_one_name_stay_apart():
 @engines
 def test_seeds_give_honest_error_bars(engine):
     x, noise = rows([5, 1], 100)[0], rows([1, 1], 100, seed=1)[0]
-    y, net = x.sum(1, keepdim=True) + noise, mlp([5, 1], output="identity")
+    y, net = x.sum(1, keepdim=True) + 2 * noise, mlp([5, 1], output="identity")
     options = {"seeds": range(100), "lr": 0.03, "epochs": 10, **on(engine)}
     own, shared = (rp.sweep(net, x, y, **options, **more).table for more in ({}, {"shuffle_seed": 3}))
     # The same experiment in numpy, with its own orders.

@@ -83,6 +83,18 @@ def test_a_sweep_keeps_a_modules_frozen_weights(learner, listed):
     assert gap(member, rp.train(net, X, Y, **options).net) < 1e-12
 
 
+def test_a_pruned_net_has_both_gradients_and_a_log(tmp_path):
+    net = mlp(SIZES)
+    prune.l1_unstructured(net.layers[0], "weight", 0.5)
+    (0.5 * (net(X) - Y) ** 2).sum(1).mean().backward()
+    for method in ("delta", "autograd"):
+        expected = {name: parameter.grad for name, parameter in net.named_parameters()}
+        torch.testing.assert_close(rp.gradients(net, X, Y, method=method), expected)
+    both = rp.compare(net, X, Y, epochs=3, log_dir=tmp_path)
+    assert both.delta.notes == [] and max(both.gradient_gap, both.weight_gap) < 1e-10
+    assert (both.delta.net.layers[0].weight == 0).sum() == 6
+
+
 def test_a_sweep_refuses_pruned_nets_by_name():
     net = mlp(SIZES)
     prune.l1_unstructured(net.layers[0], "weight", 0.5)

@@ -102,6 +102,7 @@ def test_given_starts_and_perceptrons():
 
 
 def test_finished_members_leave_the_engine(monkeypatch):
+    sweep([2, 2, 1], *XOR, seeds=range(1024), epochs=1, target_loss=0.01)  # a new kernel's trial loads members too
     loaded, load = [], CompiledEngine.load
     monkeypatch.setattr(
         CompiledEngine, "load", lambda self, members: load(self, members) or loaded.append(len(members))
@@ -109,6 +110,11 @@ def test_finished_members_leave_the_engine(monkeypatch):
     monkeypatch.setattr(grid.Grid, "_block_size", lambda *_: 1024)
     result = sweep([2, 2, 1], *XOR, seeds=range(1024), lr=2, epochs=2000, target_loss=0.01, init="book")
     assert loaded[0] == 1024 > 256 > loaded[-1] >= (result.table["status"] == "finished").sum()
+
+
+def test_a_sweep_of_long_full_batches_is_compiled(monkeypatch, tmp_path):
+    monkeypatch.setenv("RETROPROP_CACHE_DIR", str(tmp_path))
+    assert sweep([3, 6, 2], *rows(NARROW, 2000), seeds=range(3), batch_size=None).engine == "kernel"
 
 
 def test_results(tmp_path):

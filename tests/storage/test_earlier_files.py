@@ -102,6 +102,7 @@ def test_a_sweep_folder_keeps_opening_whatever_the_blocks_sizes(folder, order, t
         assert_same(sweep(folder=copy, **GRID), fresh)
 
 
+@pytest.mark.filterwarnings("ignore:.*your own formulas")
 @pytest.mark.parametrize("name", ["sweep", *OTHER_SWEEPS])
 @pytest.mark.parametrize("lost", [0, 1])
 def test_a_folder_of_version_1_goes_on_with_its_shared_order(name, lost, tmp_path):
@@ -111,9 +112,9 @@ def test_a_folder_of_version_1_goes_on_with_its_shared_order(name, lost, tmp_pat
     fresh = sweep(**{"shuffle_seed": 0} | options)
     for _ in range(2):
         stored = sweep(folder=copy, **options)
-        assert stored.notes == []
         if "target_loss" not in options:
             assert_same(stored, fresh)
+    assert stored.notes == []
     # That version stopped by the running loss alone, so a member may have stopped sooner, but never falsely.
     losses = np.array([loss_of(stored.net(member), X, Y) for member in range(len(stored))])
     if "target_loss" in options:

@@ -1,6 +1,5 @@
 """`train` and `compare`."""
 
-import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
@@ -11,7 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
-from retroprop.networks.inspection import Network, inspect
+from retroprop.networks.inspection import Network, copy_of, inspect
 from retroprop.reports.progress import ProgressBars, wants_progress
 from retroprop.training.agreement import Audit, Gaps
 from retroprop.training.config import Config, check_count, engines_by_method
@@ -128,17 +127,19 @@ def compare(
     if resume is not None and not isinstance(resume, Comparison):
         raise ValueError(f"resume= takes what rp.compare returned, not {type(resume).__name__}")
     original = inspect(net)
-    original.require_plain("the delta way")
+    original.require_delta_rule()
     original.require_trainable()
     trainers: list[Trainer] = []
     for method, its_engine in engines_by_method(engine).items():
         earlier = getattr(resume, method) if resume else None
-        network = inspect(copy.deepcopy(earlier.net if earlier else net))
+        network = inspect(copy_of(earlier.net if earlier else net))
         if trainers:  # a seed drawn afresh must still be one seed for both
             recipe["shuffle_seed"] = trainers[0].config.shuffle_seed
         options = recipe | {"method": method, "engine": its_engine}
         config = Config.of(network.architecture, options, *((earlier.recipe, earlier.epochs) if earlier else ()))
         trainers.append(Trainer(network, config, partial(_data, config, x, y, row_weights, validation), earlier))
+    for trainer in trainers:  # Ctrl-C may have left one way behind
+        trainer.last_epoch = max(each.last_epoch for each in trainers)
     check_count("every", every, optional=True)
     gaps = Gaps(trainers[0], trainers[1], thinned(trainers[0].config.epochs, _GAP_POINTS, every))
     interrupted = drive(trainers, _observers(trainers, callback, every, audit, log_dir, progress, gaps))

@@ -30,8 +30,8 @@ def gradient(
     share = x.new_full((1, 1), 1 / len(x)) if row_weights is None else row_weights.unsqueeze(-1) / len(x)
     with mode_for(method):
         if method == "delta":
-            network.require_plain("the delta way")
-            return network.named(delta.backpropagate(network.layers(), loss, x, y, share)[0])
+            network.require_delta_rule()
+            return network.named(network.masked(delta.backpropagate(network.layers(), loss, x, y, share)[0]))
         if not names:
             return {}
         if network.special:

@@ -1,5 +1,6 @@
 """Reads a module's architecture and weights, and finds what only eager autograd could honour."""
 
+import copy
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import compress, pairwise
@@ -90,20 +91,34 @@ class Network:
 
     def layers(self) -> list[Dense]:
         """The layers with the present weights, which record no graph."""
-        detached = (parameter.detach() for parameter in self.parameters.values())
+        detached = self.masked([parameter.detach() for parameter in self.parameters.values()])
         return self.architecture.with_parameters([part.clone() if part.is_inference() else part for part in detached])
+
+    def masked(self, parts: Sequence[Tensor]) -> list[Tensor]:
+        """One part for each parameter, with zeros where it is pruned."""
+        return [part * self.masks[k] if k in self.masks else part for k, part in enumerate(parts)]
 
     def named(self, parts: Sequence[Tensor]) -> dict[str, Tensor]:
         """Of one part for each parameter, the trainable parameters' by name."""
         return dict(compress(zip(self.parameters, parts, strict=True), self.trainable))
 
-    def require_plain(self, who: str, remedy: str = "; method='autograd' trains such a net eagerly") -> None:
+    def require_plain(self, who: str, remedy: str = "; method='autograd' trains such a net") -> None:
         if self.special:
             raise ValueError(f"{who} cannot honour {self.special}{remedy}")
+
+    def require_delta_rule(self) -> None:
+        if self.obstacle:
+            self.require_plain("the delta way")
 
     def require_trainable(self) -> None:
         if not any(self.trainable):
             raise ValueError("every parameter of this net is frozen, so there is nothing to train")
+
+
+def copy_of(module: nn.Module) -> nn.Module:
+    """`deepcopy` alone refuses a pruned layer's `weight`, which is part of a graph."""
+    tensors = (value for part in module.modules() for value in vars(part).values() if isinstance(value, Tensor))
+    return copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in tensors if not tensor.is_leaf})
 
 
 def inspect(module: nn.Module) -> Network:

@@ -63,6 +63,9 @@ class Board(Observer):
         if self._file:
             with self._guarded():
                 self._file.close()
+        else:
+            with suppress(OSError):  # a run that never began leaves no empty folder
+                self.folder.rmdir()
 
     def _log(self, *parts: Callable[[EventFile], None]) -> None:
         started = time.perf_counter()

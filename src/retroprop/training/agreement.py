@@ -48,7 +48,8 @@ class Gaps(Observer):
         alike = first.problem.architecture == second.problem.architecture and not first.problem.masks
         replayed = [engine_gap(first, second)] if alike else [engine_gap(first), engine_gap(second)]
         self.gradients[first.run.epochs] = max(formulas_gap, *replayed)  # a replay of NaN tells nothing, and loses
-        self.weights[first.run.epochs] = (first.network.read() - second.network.read()).abs().max().item()
+        if first.run.epochs == second.run.epochs or not (first.running and second.running):
+            self.weights[first.run.epochs] = (first.network.read() - second.network.read()).abs().max().item()
 
 
 class Audit(Observer):

@@ -67,7 +67,7 @@ def _run(trainers: Sequence[Trainer], observers: Sequence[Observer], halt: threa
         for observer in observers:
             observer.tick()
 
-    epoch = trainers[0].first_epoch
+    epoch = max(trainer.first_epoch for trainer in trainers)
     while not halt.is_set() and (running := [trainer for trainer in trainers if trainer.running]):
         pauses = [(epoch // observer.every + 1) * observer.every for observer in observers if observer.every]
         epoch = min([*pauses, trainers[0].last_epoch])

@@ -79,9 +79,9 @@ class Trainer:
         """Takes up this net and these rows, with a fresh state."""
         config = self.config
         if isinstance(config.optimizer, Search):
-            network.require_plain(config.optimizer.name)
-        elif config.method == "delta" and network.obstacle:
-            network.require_plain("the delta way")
+            network.require_plain(f"optimizer={config.optimizer.name!r}", remedy="; an update rule such as 'adam' can")
+        elif config.method == "delta":
+            network.require_delta_rule()
         module = network if network.obstacle else None
         self.problem = Problem.of(network.architecture, config, data, masks=network.masks, module=module)
         self.network, self.data, self.digests = network, data, self.digests_of(data)

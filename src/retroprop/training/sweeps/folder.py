@@ -77,7 +77,8 @@ def _manifest(folder: Path) -> dict[str, Any]:
         return {}
     try:
         stored = json.loads(path.read_bytes())
-        is_newer, _ = stored["version"] > checksummed.VERSION, stored["fingerprint"]
+        is_newer = stored["version"] > checksummed.VERSION
+        bytes.fromhex(stored["fingerprint"] + (stored.get("version_1") or ""))
     except (ValueError, LookupError, TypeError):
         raise ValueError(f"{str(path)!r} is damaged, or is not a sweep's; delete it, or use a new folder") from None
     if is_newer:

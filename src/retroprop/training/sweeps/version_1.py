@@ -19,11 +19,10 @@ from retroprop.training import step
 from retroprop.training.measures import measure
 from retroprop.training.problem import Problem
 from retroprop.training.state import CONVERGED
-from retroprop.training.sweeps.blocks import Halt, Outcome
+from retroprop.training.sweeps.blocks import Outcome
 from retroprop.training.sweeps.grid import Grid
 
 _COUNTERS_AT_THE_START = (1.0, 1.0, 0.0, 0.0, 0.0, math.nan, math.nan, math.inf, 0.0, 0.0, 0.0, 0.0, 0.0)
-_SAME_NET = 1e-3
 
 
 def facts(grid: Grid) -> tuple[list[Any], list[Any]]:
@@ -73,11 +72,9 @@ def read_block(path: Path, grid: Grid, seen: np.ndarray) -> Outcome:
         trained = torch.from_numpy(weights).to(state.weights).reshape(state.weights.shape)
     except (safetensors.SafetensorError, LookupError, RuntimeError) as error:
         raise ValueError(f"{str(path)!r} is damaged") from error
-    # That version could mistake an edited formula for the old one, rescale `starts`, and redraw frozen weights.
-    if step.own_formulas(block.problem) or block.start.given is not None or block.start.frozen is not None:
-        again = grid.block(members[:1]).train(Halt()).weights[0]
-        if not np.abs(again - weights[0]).max() <= _SAME_NET * np.abs(again).max():
-            raise ValueError(f"{str(path)!r} does not hold the nets that this call trains")
+    # That version could mistake an edited formula for the old one, and it drew frozen weights anew.
+    if not seen[members].all() and (step.own_formulas(block.problem) or block.start.frozen is not None):
+        raise ValueError(f"{str(path)!r} is of a version that did not record your own formulas or frozen weights")
     columns |= measure(block.problem, notes["engine"], state, trained, block.scoring)
     target = block.problem.config.target_loss
     false_claim = (columns["status"] == CONVERGED) & (columns["loss"] > (math.inf if target is None else target))
