@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn.utils import prune
 
 import retroprop as rp
-from tests.support import ENGINES, flat, gap, loss_of, mlp, on, rows
+from tests.support import ENGINES, flat, gap, loss_of, mlp, on, plain_loop, rows
 
 SIZES = [3, 4, 2]
 X, Y = rows(SIZES, 10)
@@ -151,6 +151,25 @@ def test_new_row_weights_and_validation_rows_in_place(engine):
     first = train(mlp(SIZES), X, Y, None, epochs=1, **on(engine))
     assert gap(run.net, rp.train(first.net, X, Y, row_weights=weights, epochs=2, resume=first).net) < 1e-12
     assert run.validation_loss == pytest.approx(loss_of(run.net, held_x, held_y), rel=1e-12)
+
+
+@engines
+def test_a_last_edit_that_is_not_finite_is_never_dropped_silently(engine):
+    with pytest.warns(RuntimeWarning, match="diverged"):
+        run = train(mlp(SIZES), X, Y, lambda run: run.net.layers[0].bias.data.fill_(np.nan), epochs=1, **on(engine))
+    assert run.status == "diverged" and flat(run.net).isfinite().all()
+
+
+@engines
+def test_a_callback_can_widen_the_net(engine):
+    wider = mlp([3, 6, 2], seed=1)
+
+    def widen(run):
+        if run.epochs == 2:
+            run.net.layers = copy.deepcopy(wider.layers)
+
+    run = train(mlp(SIZES), X, Y, widen, epochs=5, momentum=0, **on(engine))
+    assert gap(run.net, plain_loop(wider, X, Y, 3, lr=0.3)[0]) < 1e-12
 
 
 @engines

@@ -97,6 +97,7 @@ def test_resuming_equals_not_stopping(engine):
         ({"y": 18 * Y}, "18.*sigmoid"),
         *[({"lr": rate}, "learning rate") for rate in (0, -1, math.nan, math.inf, "0.1", [0.1])],
         ({"epochs": -1}, "epochs"),
+        ({"shuffle": "no"}, "True or False"),
         ({"batch_size": 0}, "batch_size"),
         ({"patience": 3}, "validation"),
         ({"validation": (X, Y * math.nan)}, "validation y"),

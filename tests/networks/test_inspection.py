@@ -84,6 +84,7 @@ def test_only_eager_autograd_honours_custom_nets(make, cause):
     for options in (on("kernel"), on("matrix"), on("compiled"), {"optimizer": "lm"}):
         with pytest.raises(ValueError, match=cause):
             rp.train(net, X, Y, **options)
-    run = rp.train(net, X, Y, method="autograd", epochs=20, batch_size=None)
+    with pytest.warns(RuntimeWarning, match=cause):
+        run = rp.train(net, X, Y, method="autograd", epochs=20, batch_size=None)
     assert run.engine == "eager"
     assert gap(net, trained_by_torch(make(), 20)) < 1e-12

@@ -55,6 +55,8 @@ class Config:
         check_count("epochs", self.epochs, least=0)
         check_count("batch_size", self.batch_size, optional=True)
         check_count("patience", self.patience, optional=True)
+        if self.shuffle not in (True, False):
+            raise ValueError(f"shuffle is True or False, not {self.shuffle!r}")
         if self.schedule is not None and not callable(self.schedule):
             raise ValueError(f"schedule is a name, an rp.Schedule or a function of the epoch, not {self.schedule!r}")
         self._check_optimizer()

@@ -80,6 +80,9 @@ class Edits:
         """The edited net takes the place of the one that closed this epoch, in the curves and as the best."""
         trainer = self.trainer
         state, counters = trainer.state, trainer.state.counters
+        if not state.weights.isfinite().all():
+            counters.status[:] = DIVERGED
+            return
         keeps = not state.has_best[0]
         is_measured = trainer.problem.measure_every or trainer.config.keeps_best or counters.status[0] == CONVERGED
         if is_measured and counters.status[0] != DIVERGED:
@@ -93,7 +96,7 @@ class Edits:
                 waited = counters.epochs - counters.best_epoch
                 counters.status[:] = STOPPED if waited[0] >= counters.patience[0] else RUNNING
             keeps = improved or not state.has_best[0]
-        if keeps and state.weights.isfinite().all():
+        if keeps:
             state.kept.copy_(state.weights)
 
     def _take_back_best(self) -> None:

@@ -6,6 +6,7 @@ It is the reference for the compiled engine, and it serves other devices and wha
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
+from operator import itemgetter
 from typing import Any
 
 import numpy as np
@@ -26,22 +27,21 @@ _VALUES_AT_ONCE = 2**21  # neuron outputs of one member, which bounds the memory
 
 def rows_at_once(problem: Problem) -> int:
     """A user's own code may mix a batch's rows, so it gets each batch whole."""
-    formulas = (problem.config.loss, *(layer.activation for layer in problem.architecture.layers))
     rows = max(1, _VALUES_AT_ONCE // (64 if problem.population else 1) // sum(problem.architecture.sizes))
-    return rows if not problem.module and all(f.built_in for f in formulas) else max(rows, problem.batch_rows)
+    built_in = problem.config.loss.built_in and all(layer.activation.built_in for layer in problem.architecture.layers)
+    return rows if built_in and not problem.module else max(rows, problem.batch_rows)
 
 
 def for_each_member(function: Callable) -> Callable:
     """The function of one net, for tensors with a leading axis of members. No member sees another's numbers."""
 
     def mapped(*given: Any) -> Any:
+        axes = tree_map(lambda x: None if x is None else 0, given)
         try:
-            return torch.vmap(function, tree_map(lambda x: None if x is None else 0, given), randomness="different")(
-                *given
-            )
+            return torch.vmap(function, axes, randomness="different")(*given)
         except RuntimeError:  # vmap cannot follow a branch on a tensor's values; a real error comes again
             members = len(next(x for x in given if isinstance(x, Tensor)))
-            results = [function(*tree_map_only(Tensor, lambda x, k=k: x[k], given)) for k in range(members)]
+            results = [function(*tree_map_only(Tensor, itemgetter(k), given)) for k in range(members)]
             return tree_map(lambda *parts: torch.stack(parts), *results)
 
     return mapped
@@ -97,10 +97,8 @@ class EagerEngine(Engine, Runner):
         self.state = state = state.take(np.arange(len(state)))
         self.counters, self._members = state.counters, 0 if len(state) == 1 else slice(None)
         self._each: Callable = (lambda function: function) if len(state) == 1 else for_each_member
-        self.weights, self.optimizer_state = (
-            state.weights[self._members],
-            state.optimizer_state[self._members].unbind(-2),
-        )
+        self.weights = state.weights[self._members]
+        self.optimizer_state = state.optimizer_state[self._members].unbind(-2)
         self.parameters = unflatten(self.weights, self.problem.shapes)
 
     def advance(self, chunk: Chunk) -> np.ndarray:
@@ -121,13 +119,14 @@ class EagerEngine(Engine, Runner):
         order = torch.from_numpy(orders.astype(np.int64)).to(problem.device).expand(len(self.state), -1)
         rates = counters.lr * self._chunk.rate_factors[epoch]
         numbers = np.stack([rates, counters.momentum, counters.weight_decay], -1)
-        settings = self.weights.new_tensor(numbers)[self._members].unbind(-1)
+        lr, momentum, weight_decay = self.weights.new_tensor(numbers)[self._members].unbind(-1)
         # A float32 cannot count every update of a long run.
         updates = torch.from_numpy(counters.updates.astype(np.int64)).to(problem.device)[self._members]
         losses = []
         for rows in order[self._members].split(size, -1):
             weights = None if self.state.row_weights is None else self.state.row_weights[self._members].gather(-1, rows)
-            loss, made = self.train_batch(rows, weights, Settings(*settings, (updates + 1).to(problem.dtype)))
+            settings = Settings(lr, momentum, weight_decay, (updates + 1).to(problem.dtype))
+            loss, made = self.train_batch(rows, weights, settings)
             updates = updates + made
             losses.append(loss)
         counters.updates[:] = updates.cpu().numpy()

@@ -103,9 +103,11 @@ def _fingerprint(grid: Grid) -> str:
             (*problem.architecture.sizes, *problem.trainable),
             *(layer.has_bias for layer in problem.architecture.layers),
         ]
-        formulas = (*(layer.activation for layer in problem.architecture.layers), config.loss, config.rule)
-        names = tuple(formula.name for formula in formulas)
-        facts.append((layers, names, problem.architecture.step, problem.device.type, step.own_formulas(problem)))
+        formulas: Any = (*(layer.activation for layer in problem.architecture.layers), config.loss, config.rule)
+        formula_names = tuple(formula.name for formula in formulas)
+        facts.append(
+            (layers, formula_names, problem.architecture.step, problem.device.type, step.own_formulas(problem))
+        )
         arrays += [
             frozen,
             rate_factors(config.schedule, range(config.epochs if config.schedule else 0)).astype(np.float32),
