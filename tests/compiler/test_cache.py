@@ -132,6 +132,7 @@ def test_compiling_for_a_cpu_imports_no_other_compiler(tmp_path):
     net = rp.MLP([2, 3, 3, 3, 3, 1], activation=[own, "gelu", "softplus", "silu"], output="sigmoid", seed=0)
     both = rp.compare(net, x, y, loss="binary_cross_entropy", optimizer="adam", epochs=1)
     swept = rp.sweep([2, 3, 2], x, y, output="softmax", loss="cross_entropy", method="autograd", seeds=[0, 1], epochs=1)
-    print(both.delta.engine, both.autograd.engine, swept.engine, *{"torch._dynamo", "sympy", "numba"} & set(sys.modules))
+    imported = {"torch._dynamo", "sympy", "numba"} & set(sys.modules)
+    print(both.delta.engine, both.autograd.engine, swept.engine, *imported)
     """
     assert python(code, RETROPROP_CACHE_DIR=tmp_path).split() == ["kernel", "compiled", "compiled"]

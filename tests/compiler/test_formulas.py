@@ -72,6 +72,7 @@ RULES = {
     "in place": lambda w, g, s, m: (w.addcdiv_(m.mul_(0.5).add_(g), 1 + g.abs(), value=-0.05), m),
     "swapped": lambda w, g, s, m: (m * 0.1 + w - s.lr * g, w),
     "a constant state": lambda w, g, s, m: (w - s.lr * g * m, torch.ones_like(m) * s.t**-0.5),
+    "guarded": lambda w, g, s, m: (torch.where(g.isfinite().all() & (g != 0).any(), w - s.lr * g, w), m),
     "centred": lambda w, g, s, m: (w - s.lr * (g - g.mean()), torch.maximum(m, g.abs().max())),
 }
 
@@ -165,7 +166,9 @@ def test_a_formula_that_cannot_compile_runs_in_torch(value, reason, compiled, ea
 
 
 @PAIRS
-@pytest.mark.parametrize("noise", [lambda g: torch.randn(()), torch.randn_like, lambda g: functional.dropout(g * 0 + 1)])
+@pytest.mark.parametrize(
+    "noise", [lambda g: torch.randn(()), torch.randn_like, lambda g: functional.dropout(g * 0 + 1)]
+)
 def test_random_draws_are_those_of_torch(noise, compiled, eager):
     noisy = rp.UpdateRule(lambda w, g, settings: w - settings.lr * (g + 0.1 * noise(g)))
     torch.manual_seed(0)
@@ -178,7 +181,10 @@ def test_random_draws_are_those_of_torch(noise, compiled, eager):
 
 
 def test_compiling_does_not_move_torchs_generator(built):
-    net, stream = mlp([3, 5, 2], activation=rp.Activation(torch.atan, lambda s, a: 1 / (1 + s * s))), torch.get_rng_state()
+    net, stream = (
+        mlp([3, 5, 2], activation=rp.Activation(torch.atan, lambda s, a: 1 / (1 + s * s))),
+        torch.get_rng_state(),
+    )
     rp.compare(net, X, Y, epochs=1)
     assert built
     assert torch.equal(torch.get_rng_state(), stream)

@@ -10,7 +10,6 @@ from collections import defaultdict
 from dataclasses import replace
 
 import pytest
-import torch
 
 import retroprop as rp
 from retroprop.compiler.cpu import CpuMachine
@@ -102,7 +101,8 @@ def test_every_barrier_in_the_source_is_needed(turns, monkeypatch, tmp_path):
         forget_kernels(monkeypatch, tmp_path / str(number))
         turns.dropped, first = None, len(turns.places)
         expected = case.by_the_kernel(1, **changes)
-        for turns.dropped in range(first, len(turns.places)):
+        for barrier in range(first, len(turns.places)):
+            turns.dropped = barrier
             for turns.leader in (0, 1):
                 differs = not same_bits(case.by_the_kernel(2, **changes), expected)
                 needed[turns.places[turns.dropped]] |= differs

@@ -46,7 +46,9 @@ def fault(monkeypatch, tmp_path):
     return Fault(monkeypatch, tmp_path)
 
 
-@pytest.mark.parametrize(("dtype", "optimizer"), [(torch.float32, "sgd"), (torch.float64, "sgd"), (torch.float32, "adam")])
+@pytest.mark.parametrize(
+    ("dtype", "optimizer"), [(torch.float32, "sgd"), (torch.float64, "sgd"), (torch.float32, "adam")]
+)
 @pytest.mark.parametrize("schedule", SCHEDULES)
 def test_compare_and_audit_see_a_fault_that_starts_after_the_first_check(schedule, dtype, optimizer, fault):
     sizes, count, batch_size = SCHEDULES[schedule]
@@ -85,7 +87,9 @@ def test_a_kernel_that_fails_its_first_check_is_neither_used_nor_kept(method, pl
 def test_a_sweeps_kernel_is_checked_too(batch_size, fault):
     fault.method, fault.place = "delta", "tanh"
     with pytest.warns(RuntimeWarning, match="differs from eager torch"):
-        result = rp.sweep([3, 4, 2], *rows([3, 2], 12), activation="tanh", seeds=range(3), epochs=1, batch_size=batch_size)
+        result = rp.sweep(
+            [3, 4, 2], *rows([3, 2], 12), activation="tanh", seeds=range(3), epochs=1, batch_size=batch_size
+        )
     assert result.engine == "matrix"
 
 
@@ -105,7 +109,11 @@ def calm_cases(dtype):
 
     return {
         "adam": (net(), noise, {"optimizer": "adam", "lr": 0.05}),
-        "adam at a minimum": (net([2, 4, 1], output="identity"), xor, {"optimizer": "adam", "lr": 0.02, "epochs": 3000}),
+        "adam at a minimum": (
+            net([2, 4, 1], output="identity"),
+            xor,
+            {"optimizer": "adam", "lr": 0.02, "epochs": 3000},
+        ),
         "rprop": (net(), noise, {"optimizer": "rprop", "epochs": 400}),
         "rprop at a minimum": (net([4, 2], output="identity"), noise, {"optimizer": "rprop", "epochs": 400}),
         "relu": (net([2, 8, 8, 1], activation="relu"), xor, {"lr": 0.5, "epochs": 2000}),
@@ -118,7 +126,11 @@ def calm_cases(dtype):
         "converged": (net([2, 4, 1], activation="tanh", output="identity"), xor, {"lr": 0.1, "epochs": 5000}),
         "saturated": (net(init_scale=50), noise, {}),
         "saturated with adam": (net(init_scale=50, activation="tanh"), noise, {"optimizer": "adam"}),
-        "saturated outputs": (net([2, 4, 1], output="sigmoid"), xor, {"loss": "binary_cross_entropy", "optimizer": "rprop", "epochs": 300}),
+        "saturated outputs": (
+            net([2, 4, 1], output="sigmoid"),
+            xor,
+            {"loss": "binary_cross_entropy", "optimizer": "rprop", "epochs": 300},
+        ),
         "large rate": (net(activation="tanh", output="sigmoid"), noise, {"lr": 30, "momentum": 0.9}),
         "huge inputs": (net(), (noise[0] * 1e4, noise[1]), {"lr": 1e-4}),
     }

@@ -123,7 +123,7 @@ class CudaMachine(Machine):
 
         names: dict[str, Any] = {"cuda": cuda, "math": math, "inf": math.inf, "nan": math.nan}
         names |= {kind: getattr(np, kind) for kind in ("float32", "float64", "int32", "int64")}
-        if config.ENABLE_CUDASIM:
+        if config.ENABLE_CUDASIM:  # type: ignore[attr-defined]
             # The simulator runs Python's math, which raises where a GPU returns NaN or infinity.
             names["math"] = SimpleNamespace(**vars(math) | {n: f for n, f in vars(np).items() if n in vars(math)})
             names |= {name: getattr(np, name) for name in _ROUNDINGS}

@@ -15,7 +15,8 @@ class Deferral(NamedTuple):
 
 
 def defer_updates(graph: Graph) -> Deferral:
-    stores, settling, pending, cuts = [], [], {}, set()
+    stores, settling, cuts = [], [], set()
+    pending: dict[Node, list[Edge]] = {}
     for store in graph.stores:
         if not (found := _rank_one_update(graph, store)):
             stores.append(store)

@@ -74,10 +74,11 @@ class Graph:
     def text(self) -> str:
         """Graphs with the same text compute the same thing from their inputs."""
         numbers = {node: number for number, node in enumerate(self.nodes)}
-        return "\n".join(
-            f"{n.operation} {n.kind} {n.shape} {n.reduced} {n.detail!r} {[(numbers[e.node], e.axes) for e in n.operands]}"
-            for n in self.nodes
-        )
+        lines = []
+        for node in self.nodes:
+            operands = [(numbers[edge.node], edge.axes) for edge in node.operands]
+            lines.append(f"{node.operation} {node.kind} {node.shape} {node.reduced} {node.detail!r} {operands}")
+        return "\n".join(lines)
 
     @cached_property
     def after_rows(self) -> set[Node]:

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
@@ -147,7 +148,9 @@ COUNTS_BOOLEANS += ("maximum", "minimum", "clamp", "clamp_min", "clamp_max")
 
 # Each gives the one number that fills the result.
 FILLED: dict[str, Callable[..., Any]] = {
-    **dict.fromkeys(("zeros", "zeros_like", "new_zeros", "zero", "empty_like", "_efficientzerotensor"), lambda *_, **__: 0),
+    **dict.fromkeys(
+        ("zeros", "zeros_like", "new_zeros", "zero", "empty_like", "_efficientzerotensor"), lambda *_, **__: 0
+    ),
     **dict.fromkeys(("ones", "ones_like", "new_ones"), lambda *_, **__: 1),
     **dict.fromkeys(("full", "full_like", "new_full", "scalar_tensor"), lambda *given, **_: given[-1]),
 }
@@ -170,8 +173,10 @@ def _product(a: Traced, b: Traced) -> Traced:
 
 def _reduction(operation: str, x: Traced | Flat, dim: Sequence[int] | None = None, *_: Any, **__: Any) -> Traced:
     if isinstance(x, Flat):
-        totals = [_reduction(operation, part).reshape(()) for part in x.parts]
-        return reduce({"sum": Traced.__add__, "amax": maximum, "amin": minimum}[operation], totals)  # type: ignore[arg-type]
+        combine = partial(elementwise, {"sum": "add", "amax": "maximum", "amin": "minimum"}[operation])
+        as_numbers = (part.to("int32") if part.kind == "bool" else part for part in x.parts)
+        totals = [replace(_reduction(operation, part), shape=()) for part in as_numbers]
+        return reduce(combine, totals).to(x.parts[0].kind)
     if x.kind == "bool":
         return _reduction(operation, x.to("int32"), dim).to("bool")
     rank = max(len(x.shape), 1)

@@ -74,7 +74,8 @@ class Routine:
         for nest in self.nests:
             is_shared = self.team is not None and not nest.has_rows and any(map(is_shared_store, nest.nodes))
             sums_rows = any(ROWS in node.reduced for node in nest.reductions)
-            if self.team and ((rows_apart and (sums_rows or is_shared)) or (is_shared and not read.isdisjoint(nest.stores))):
+            overwrites = is_shared and not read.isdisjoint(nest.stores)
+            if self.team and (overwrites or (rows_apart and (sums_rows or is_shared))):
                 machine.barrier()
                 rows_apart, read = False, set()
             rows_apart |= nest.has_rows

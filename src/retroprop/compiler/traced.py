@@ -102,7 +102,7 @@ class Traced:
         """Along these dimensions, which keep a size of 1. "dot" sums its products with another of its shape."""
         operands, dims = (self, *others), [dim for dim in _long_dims(self.shape) if dim in dims]
         if not dims:
-            return math.prod(others, start=self)  # type: ignore[type-var, return-value]
+            return math.prod(others, start=self)
         kept = sorted({dim for operand in operands for dim in operand.dims} - set(dims))
         edges = tuple(Edge(operand.node, tuple(map([*kept, *dims].index, operand.dims))) for operand in operands)
         sizes, reduced = (tuple(self.shape[dim] for dim in group) for group in (kept, dims))
@@ -140,7 +140,7 @@ class Flat:
 
 def part_by_part(operands: Sequence[Any]) -> list[list[Any]]:
     """The operands of an elementwise operation on flat vectors, for each of their parts."""
-    vectors = {k: Flat.of(x).parts for k, x in enumerate(operands) if isinstance(x, Flat) or getattr(x, "dims", ())}
+    vectors = {k: Flat.of(x).parts for k, x in enumerate(operands) if _is_vector(x)}
     if len({tuple(math.prod(part.shape) for part in parts) for parts in vectors.values()}) > 1:
         raise NotCompilable("it takes a tensor with one entry for each weight of the whole net")
     found = []
@@ -149,6 +149,10 @@ def part_by_part(operands: Sequence[Any]) -> list[list[Any]]:
         own = [dict(zip(vectors, parts, strict=True)).get(k, x) for k, x in enumerate(operands)]
         found.append([x.reshape(shape) if isinstance(x, Traced) else x for x in own])
     return found
+
+
+def _is_vector(operand: Any) -> bool:
+    return isinstance(operand, Flat) or (isinstance(operand, Traced) and bool(operand.dims))
 
 
 def _long_dims(shape: Shape) -> tuple[int, ...]:

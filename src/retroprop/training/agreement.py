@@ -1,12 +1,14 @@
 """Observers that compare the code that trains with eager autograd."""
 
+import math
+
 import numpy as np
 from torch import Tensor
 
 from retroprop.backprop import ways
 from retroprop.training.observers import Observer
 from retroprop.training.problem import Problem, Search
-from retroprop.training.replay import TOLERANCE, replay_gap
+from retroprop.training.replay import TOLERANCE, Nudge, gap_beyond_rounding, replay_gap
 from retroprop.training.trainer import Trainer
 
 
@@ -16,12 +18,25 @@ def sample_of(problem: Problem) -> np.ndarray | slice:
     return slice(None) if problem.rows <= most else np.random.default_rng(0).choice(problem.rows, most, replace=False)
 
 
-def sampled_gradient(trainer: Trainer, method: str) -> dict[str, Tensor]:
+def sampled_gradient(trainer: Trainer, method: str, nudge: Nudge = lambda part: part) -> dict[str, Tensor]:
     rows, weights = sample_of(trainer.problem), trainer.state.row_weights
-    x, y = (part[rows] for part in trainer.problem.training)
+    x, y = (nudge(part[rows]) for part in trainer.problem.training)
     return ways.gradient(
         trainer.network, trainer.config.loss, x, y, None if weights is None else weights[0, rows], method
     )
+
+
+def formulas_gap(trainer: Trainer) -> float:
+    """Between the two ways' gradients. One that has all but vanished is mostly rounding, which does not count."""
+    by_delta, by_autograd = (sampled_gradient(trainer, method).values() for method in ("delta", "autograd"))
+    gap, dtype = ways.relative_gap(by_delta, by_autograd), trainer.problem.dtype
+    if not TOLERANCE[dtype] < gap < math.inf:
+        return gap
+
+    def reference(nudge: Nudge) -> list[np.ndarray]:
+        return [part.cpu().numpy() for part in sampled_gradient(trainer, "autograd", nudge).values()]
+
+    return min(gap, gap_beyond_rounding([[part.cpu().numpy() for part in by_delta]], reference, dtype))
 
 
 def engine_gap(trainer: Trainer, *others: Trainer) -> float:
@@ -44,10 +59,10 @@ class Gaps(Observer):
 
     def observe(self) -> None:
         first, second = self.by_delta, self.by_autograd
-        formulas_gap = ways.relative_gap(*(sampled_gradient(first, method).values() for method in ways.METHODS))
         alike = first.problem.architecture == second.problem.architecture and not first.problem.masks
         replayed = [engine_gap(first, second)] if alike else [engine_gap(first), engine_gap(second)]
-        self.gradients[first.run.epochs] = max(formulas_gap, *replayed)  # a replay of NaN tells nothing, and loses
+        # A replay of NaN tells nothing, and loses.
+        self.gradients[first.run.epochs] = max(formulas_gap(first), *replayed)
         self.weights[first.run.epochs] = (first.network.read() - second.network.read()).abs().max().item()
 
 

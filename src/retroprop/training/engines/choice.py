@@ -4,7 +4,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from importlib.util import find_spec
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from retroprop.compiler.graph import NotCompilable
 from retroprop.training.engines.base import Engine
@@ -72,7 +72,7 @@ def _naming_own_formulas(problem: Problem) -> Iterator[None]:
     try:
         yield
     except NotCompilable as reason:
-        formulas = (
+        formulas: tuple[Any, ...] = (
             *(layer.activation for layer in problem.architecture.layers),
             problem.config.loss,
             problem.update_rule,

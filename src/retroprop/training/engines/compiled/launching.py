@@ -1,5 +1,6 @@
 """Builds a plan's kernel for a CPU or a GPU, and starts it on tensors."""
 
+import math
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -93,7 +94,8 @@ class Launcher:
     def __call__(self, arguments: Mapping[str, Any]) -> None:
         """Arrays are contiguous tensors or numpy arrays. Those left out are not used."""
         program, arguments = self.program, self._captured | dict(arguments)
-        arrays, integers = [arguments.get(name) for name in program.arrays], [arguments[n] for n in program.integers]
+        arrays = [arguments.get(name) for name in program.arrays]
+        integers: list[Any] = [arguments[name] for name in program.integers]
         if self._team:
             return self._team.run([*map(_address, arrays), *integers])
         from numba import cuda
@@ -129,7 +131,7 @@ class Launcher:
         plan = self.plan
         shape = (len(sections[0]) // self.lanes, len(plan.sections), plan.section_stride, self.lanes)
         state: Any = (
-            aligned_zeros(np.prod(shape), plan.schedule.real) if sections[0].is_cpu else sections[0].new_zeros(shape)
+            aligned_zeros(math.prod(shape), plan.schedule.real) if sections[0].is_cpu else sections[0].new_zeros(shape)
         )
         state = state.reshape(shape)
         for number, section in enumerate(sections):
