@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
@@ -186,8 +187,10 @@ def _product_plus(start: Traced, a: Traced, b: Traced, beta: float = 1, alpha: f
 
 def _reduction(operation: str, x: Traced | Flat, dim: Sequence[int] | None = None, *_: Any, **__: Any) -> Traced:
     if isinstance(x, Flat):
-        totals = [_reduction(operation, part).reshape(()) for part in x.parts]
-        return reduce({"sum": Traced.__add__, "amax": maximum, "amin": minimum}[operation], totals)  # type: ignore[arg-type]
+        combine = partial(elementwise, {"sum": "add", "amax": "maximum", "amin": "minimum"}[operation])
+        as_numbers = (part.to("int32") if part.kind == "bool" else part for part in x.parts)
+        totals = [replace(_reduction(operation, part), shape=()) for part in as_numbers]
+        return reduce(combine, totals).to(x.parts[0].kind)
     if x.kind == "bool":
         return _reduction(operation, x.to("int32"), dim).to("bool")
     rank = max(len(x.shape), 1)

@@ -189,8 +189,8 @@ class Traced:
 
     def reduce(self, operation: str, dims: Sequence[int], *others: "Traced") -> "Traced":
         """Along these dimensions, which keep a size of 1. "dot" sums its products with another of its shape."""
-        if all(self.shape[dim] == 1 for dim in dims):
-            return math.prod(others, start=self)  # type: ignore[type-var, return-value]
+        if all(size == 1 for dim, size in enumerate(self.shape) if dim in dims):
+            return math.prod(others, start=self)
         operands, factors, of_dimension = _aligned([self, *others])
         summed = [k for k, dim in enumerate(of_dimension) if dim in dims]
         kept = [k for k, dim in enumerate(of_dimension) if dim not in dims and any(own[k].moves for own in factors)]
