@@ -3,7 +3,7 @@ from pathlib import Path
 
 import retroprop as rp
 
-ORDER = ["files", "checksummed", "formulas", "networks", "backprop", "compiler", "training", "reports", "api"]
+ORDER = ["files", "checksummed", "formulas", "compiler", "layers", "networks", "backprop", "training", "reports", "api"]
 ORDER += ["tables", "storage", "book", "cli", "__main__"]
 
 

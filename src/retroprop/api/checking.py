@@ -7,13 +7,14 @@ import torch
 from torch import Tensor, nn
 
 from retroprop.api.derivatives import checked_problem
-from retroprop.backprop import autograd
+from retroprop.backprop import modules
 from retroprop.backprop.checker.examination import check
 from retroprop.backprop.checker.report import GradientReport
-from retroprop.backprop.checker.subjects import ModuleSubject, NetSubject
-from retroprop.formulas.losses import LOSSES, SQUARED, Loss
+from retroprop.backprop.checker.subjects import ModuleSubject, NetSubject, Subject, TapeSubject
+from retroprop.formulas.losses import LOSSES, SQUARED, Loss, Objective
 from retroprop.networks.inputs import as_tensor
 from retroprop.networks.inspection import inspect
+from retroprop.networks.preserving import copy_of
 
 
 @torch.inference_mode(False)
@@ -28,6 +29,8 @@ def check_gradients(
 ) -> GradientReport:
     """Checks the delta rule against autograd against finite differences, on a float64 copy of `net`.
 
+    It takes any module that the delta way trains, and names an `rp.Layer` whose backward is wrong.
+
     With `gradient(module, x, y)`, a function that returns the gradients by name or in the parameters' order,
     it checks that instead, on any module; `loss` may then be any function of (output, y) to one number.
     For a net that `gradients` takes, a named loss, `y` and `row_weights` mean what they mean there.
@@ -40,9 +43,7 @@ def check_gradients(
     ('fail', "the slope of the activation 'slip' in layer 0")
     """
     if gradient is None:
-        network, found, examples, weights = checked_problem(net, x, y, loss, row_weights, torch.float64)  # type: ignore[arg-type]
-        network.require_plain("the delta way")
-        return check(NetSubject(net, found, *examples, weights))
+        return check(_subject_of_the_delta_way(copy_of(net).double(), x, y, loss, row_weights))
     if not (callable(gradient) or gradient == "autograd"):
         raise ValueError(f"gradient is a function of (module, x, y), or 'autograd', not {gradient!r}")
     device = next(net.parameters(), torch.empty(0)).device
@@ -58,6 +59,13 @@ def assert_gradients(net: nn.Module, x: Any, y: Any, **options: Any) -> Gradient
     if not report.ok:
         raise AssertionError(f"the gradients do not check out:\n{report}")
     return report
+
+
+def _subject_of_the_delta_way(net: nn.Module, x: Any, y: Any, loss: Any, row_weights: Any) -> Subject:
+    network, found, examples, weights = checked_problem(net, x, y, loss, row_weights)
+    if network.obstacle or isinstance(found, Objective):
+        return TapeSubject(net, found, *examples, weights)
+    return NetSubject(net, found, *examples, weights)
 
 
 def _in_float64(values: Any, device: torch.device, name: str) -> Any:
@@ -82,11 +90,10 @@ def _objective(net: nn.Module, x: Any, y: Any, loss: Any, row_weights: Any) -> C
 
 def _training_loss(net: nn.Module, x: Any, y: Any, loss: Any, row_weights: Any) -> Callable[[nn.Module], Tensor]:
     """The loss that `gradients` differentiates. A paired loss takes the last sums, and y may be class numbers."""
-    _, found, examples, weights = checked_problem(net, x, y, loss, row_weights, torch.float64)
+    _, found, examples, weights = checked_problem(copy_of(net).double(), x, y, loss, row_weights)
 
     def objective(module: nn.Module) -> Tensor:
-        s, a = autograd.module_forward(inspect(module), found, examples.x)
-        return (found.terms(s, a, examples.y).sum(-1) * (1 if weights is None else weights)).mean()
+        return modules.forward(inspect(module), found, *examples, weights).lowered / len(examples.x)
 
     return objective
 

@@ -10,12 +10,14 @@ import numpy as np
 import torch
 from torch import nn
 
-from retroprop.networks.inspection import Network, copy_of, inspect
+from retroprop.networks.inspection import Network, inspect
+from retroprop.networks.preserving import copy_of
 from retroprop.reports.progress import ProgressBars, wants_progress
 from retroprop.training.agreement import Audit, Gaps
 from retroprop.training.config import Config, check_count, engines_by_method
 from retroprop.training.data import checked_data, checked_row_weights
 from retroprop.training.interruption import Interrupted
+from retroprop.training.module_data import checker_for
 from retroprop.training.observers import Callback, Observer, drive, thinned
 from retroprop.training.problem import Data
 from retroprop.training.run import Run
@@ -40,13 +42,13 @@ def train(
     progress: bool | None = None,
     **recipe: Any,
 ) -> Run:
-    """Trains `net` in place on the rows x and their targets y, and returns the record of the run.
+    """Trains `net`, which may be any module, in place on the rows x and their targets y, and returns the record of the run.
 
     The recipe's options, with their defaults:
         method="delta" or "autograd"; engine=None picks the fastest;
         optimizer="sgd", "nesterov", "adam", "adamw", "rprop", "lm", "random" or an `UpdateRule`;
         lr (by optimizer: 0.1 for SGD), momentum=0, weight_decay=0, schedule=None;
-        loss="squared", "huber", "binary_cross_entropy", "cross_entropy" or a `Loss`;
+        loss="squared", "huber", "binary_cross_entropy", "cross_entropy", a `Loss`, or any torch loss or function;
         epochs=1000, batch_size=1 (None for the full batch), shuffle=True, shuffle_seed=0;
         target_loss=None; patience=None, which watches `validation` and restores the best weights.
 
@@ -150,8 +152,7 @@ def compare(
 
 
 def _data(config: Config, x: Any, y: Any, row_weights: Any, validation: Any, network: Network) -> Data:
-    like = next(iter(network.parameters.values()))
-    data = checked_data(network.architecture, config.loss, x, y, validation, like)
+    data = checked_data(checker_for(network, config.loss), x, y, validation)
     return data._replace(row_weights=checked_row_weights(row_weights, len(data.training.x)))
 
 

@@ -4,67 +4,32 @@ import math
 import warnings
 from collections import Counter
 from collections.abc import Hashable
+from dataclasses import replace
 from itertools import product
 from numbers import Integral
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import psutil
 import torch
 from torch import Tensor, nn
 
-from retroprop.networks.architecture import Architecture, sizes_text
+from retroprop.api.sweep_shapes import Shape, check_distinct, problem_of, values_of
+from retroprop.networks.architecture import Architecture
 from retroprop.networks.initialisation import check_init, checked_seed
 from retroprop.networks.inputs import as_tensor, check_unmasked
 from retroprop.networks.inspection import inspect
 from retroprop.training.config import Config, engines_by_method, find_optimizer
 from retroprop.training.data import checked_data, checked_row_weights
-from retroprop.training.problem import Data, Problem, Search
+from retroprop.training.engines.choice import choose_engine
+from retroprop.training.engines.compiled.engine import CompiledEngine
+from retroprop.training.problem import Data, Problem
 from retroprop.training.sweeps.grid import Grid, Replicates, Setting, bytes_needed
 
 MOST_SETTINGS = 250_000
 _RECIPE_AXES = ("method", "optimizer", "lr", "momentum", "weight_decay")
 _CPU = torch.device("cpu")
 _EACH_ITS_OWN = object()
-
-
-class Shape(NamedTuple):
-    architecture: Architecture
-    frozen: Tensor | None = None  # the values of a module's frozen parameters, and NaN for the others
-
-
-def net_shapes(nets: Any, activation: Any, output: Any, bias: Any) -> list[Shape]:
-    """Every combination of the layer sizes and the activations. A module gives its shape and its frozen weights."""
-    shapes = []
-    for net in listed_nets(nets):
-        if not isinstance(net, nn.Module):
-            activations = _values(activation or "sigmoid", "activation")
-            shapes += [Shape(Architecture.of(net, hidden, output, bias)) for hidden in activations]
-        elif activation or output or bias is not True:
-            raise ValueError("a module brings its own activations and biases; give layer sizes to choose them")
-        else:
-            shapes.append(_shape_of(net))
-    keys = [(architecture, None if frozen is None else frozen.numpy().tobytes()) for architecture, frozen in shapes]
-    _check_distinct(keys, "the list of nets and activations")
-    return shapes
-
-
-def listed_nets(nets: Any) -> list:
-    """One net or several, as a list. A net is a module or a list of layer sizes."""
-    if isinstance(nets, np.ndarray | Tensor):
-        nets = nets.tolist()
-    several = isinstance(nets, list | tuple) and any(isinstance(net, nn.Module) or np.ndim(net) for net in nets)
-    return list(nets) if several else [nets]
-
-
-def _shape_of(module: nn.Module) -> Shape:
-    network = inspect(module)
-    network.require_plain("a sweep", remedy="; rp.train with method='autograd' trains one such net")
-    network.require_trainable()
-    if all(network.trainable):
-        return Shape(network.architecture)
-    trains = torch.from_numpy(np.repeat(network.trainable, [math.prod(shape) for shape in network.shapes]))
-    return Shape(network.architecture, network.read().cpu().double().masked_fill(trains, math.nan))
 
 
 def make_grid(
@@ -78,12 +43,14 @@ def make_grid(
 ) -> Grid:
     """`rows` is (x, y, validation), and `own` holds the seeds, starts, row weights and validation masks."""
     scales, options = _values(init_scale, "init_scale"), dict(options)
+    if any(shape.origin.factory for shape in shapes) and (init or scales != [1]):
+        raise ValueError("a function builds each member's weights, so init and init_scale do not apply")
     if own["starts"] is not None and (init or scales != [1]):
         if len(scales) > 1:
             raise ValueError("starts= are used as given, so init_scale cannot be an axis; scale the starts yourself")
         warnings.warn("starts= are used as given, so init and init_scale do not apply", RuntimeWarning, stacklevel=4)
         scales = [1.0]
-    init = init or ("book" if shapes[0].architecture.step else "scaled")
+    init = init or ("book" if shapes[0].architecture and shapes[0].architecture.step else "scaled")
     shuffle_seeds = options.pop("shuffle_seed", _EACH_ITS_OWN)
     if shuffle_seeds is not _EACH_ITS_OWN and np.ndim(shuffle_seeds) == 0:
         options["shuffle_seed"] = checked_seed(shuffle_seeds, "shuffle_seed")
@@ -96,51 +63,53 @@ def make_grid(
         raise ValueError(f"these axes make {count:,} settings, and the limit is {MOST_SETTINGS:,}; seeds have none")
     settings: list[Setting] = []
     replicates = None
-    activations = _told_apart([(sizes_text(a.sizes), _activation_names(a)) for a, _ in shapes])
-    for (architecture, frozen), activation in zip(shapes, activations, strict=True):
-        configs = _configs(architecture, axes, options)
-        data = checked_data(architecture, configs[0].loss, *rows, like)
-        rows = (*data.training, data.validation)  # so that all the shapes share one copy
-        replicates = replicates or _replicates([shape.architecture for shape in shapes], data, shuffle_seeds, **own)
+    activations = _told_apart([shape.labels for shape in shapes])
+    for shape, activation in zip(shapes, activations, strict=True):
+        configs = _configs(shape.architecture, axes, options)
+        data = checked_data(shape.checker(configs[0].loss, like), *rows)
+        rows = (*data.training, data.validation) if shape.architecture else rows  # so that shapes share one copy
+        replicates = replicates or _replicates(shapes, data, shuffle_seeds, **own)
         data = data._replace(row_weights=replicates.row_weights, held_out=replicates.held_out)
+        _check_memory([shape], replicates.size, like)
+        shape = shape.with_starts(_seed_array(replicates.seeds, "seeds")) if shape.origin.factory else shape
         optimizers = list(dict.fromkeys(config.optimizer for config in configs))
         names = dict(zip(optimizers, _told_apart([("", optimizer.name) for optimizer in optimizers]), strict=True))
         problems: dict[tuple, Problem] = {}
         for config, scale in product(configs, scales):
             if (kind := (config.method, config.rule, config.batch_size)) not in problems:
-                many = not isinstance(config.rule, Search)
-                own_orders = many and (shuffle_seeds is _EACH_ITS_OWN or len(shuffle_seeds) > 1)
-                problems[kind] = Problem.of(architecture, config, data, population=many, own_orders=own_orders)
-            labels = {"layers": sizes_text(architecture.sizes), "activation": activation, "method": config.method}
+                problem = problem_of(shape, config, data, like)
+                own_orders = problem.population and (shuffle_seeds is _EACH_ITS_OWN or len(shuffle_seeds) > 1)
+                problems[kind] = _as_it_compiles(replace(problem, own_orders=own_orders), data)
+            labels = {"layers": shape.labels[0], "activation": activation, "method": config.method}
             labels |= {"optimizer": names[config.optimizer]}
             numbers = {name: float(getattr(config, name)) for name in ("lr", "momentum", "weight_decay")}
-            settings.append(Setting(problems[kind], config, labels | numbers | {"init_scale": float(scale)}, frozen))
+            settings.append(
+                Setting(problems[kind], config, labels | numbers | {"init_scale": float(scale)}, shape.origin)
+            )
     assert replicates
-    _check_memory(settings, replicates.size)
+    _check_memory([setting.problem for setting in settings], replicates.size, like)
     return Grid(settings, _with_seed_arrays(replicates), init, data)
 
 
+def _as_it_compiles(problem: Problem, data: Data) -> Problem:
+    """A module that cannot be compiled trains one member at a time."""
+    if not (problem.module and problem.population):
+        return problem
+    first = data._replace(row_weights=None if data.row_weights is None else data.row_weights[:1])
+    first = first._replace(held_out=None if data.held_out is None else data.held_out[:1])
+    state = problem.starting_state(problem.module.read()[None], first, problem.config.settings(data.validates), 0)
+    is_compiled = isinstance(choose_engine(problem, state).engine, CompiledEngine)
+    return problem if is_compiled else replace(problem, population=False, own_orders=False)
+
+
 def _values(axis: Any, name: str) -> list:
-    if isinstance(axis, np.ndarray | Tensor):
-        axis = axis.tolist()
-    values = list(axis) if isinstance(axis, list | tuple | range) else [axis]
-    if not values:
-        raise ValueError(f"{name} is an empty list, which leaves nothing to sweep")
-    if name in (*_RECIPE_AXES, "init_scale"):
-        _check_distinct(
-            [find_optimizer(value) for value in values] if name == "optimizer" else list(map(_key, values)), name
-        )
+    values = values_of(axis, name)
+    check_distinct([find_optimizer(value) if name == "optimizer" else _key(value) for value in values], name)
     return values
 
 
 def _key(value: Any) -> Any:
     return value if isinstance(value, Hashable) else repr(value)
-
-
-def _check_distinct(values: list, name: str) -> None:
-    if len(set(values)) < len(values):
-        place = next(k for k, value in enumerate(values) if value in values[:k])
-        raise ValueError(f"entry {place} of {name} repeats an earlier one, and the same nets must not count twice")
 
 
 def _told_apart(labels: list[tuple[str, str]]) -> list[str]:
@@ -152,7 +121,7 @@ def _told_apart(labels: list[tuple[str, str]]) -> list[str]:
     return names
 
 
-def _configs(architecture: Architecture, axes: dict[str, list], options: dict[str, Any]) -> list[Config]:
+def _configs(architecture: Architecture | None, axes: dict[str, list], options: dict[str, Any]) -> list[Config]:
     optimizers = [find_optimizer(choice) for choice in axes.get("optimizer", ["sgd"])]
     configs = []
     for values in product(*axes.values()):
@@ -167,13 +136,8 @@ def _configs(architecture: Architecture, axes: dict[str, list], options: dict[st
     return list(dict.fromkeys(configs))
 
 
-def _activation_names(architecture: Architecture) -> str:
-    names = [layer.activation.name for layer in architecture.layers[:-1] or architecture.layers]
-    return names[0] if len(set(names)) == 1 else ", ".join(names)
-
-
 def _replicates(
-    shapes: list[Architecture],
+    shapes: list[Shape],
     data: Data,
     shuffle_seeds: Any,
     seeds: Any,
@@ -205,23 +169,23 @@ def _replicates(
     return Replicates(count, seeds, shuffle_seeds, *parts.values())
 
 
-def _starts(starts: Any, shapes: list[Architecture]) -> Tensor | None:
+def _starts(starts: Any, shapes: list[Shape]) -> Tensor | None:
     if starts is None:
         return None
     if isinstance(starts, nn.Module):
         starts = [starts]
     if isinstance(starts, list | tuple) and starts and isinstance(starts[0], nn.Module):
         networks = [inspect(net) for net in starts]
-        for network in networks:
+        for network in networks if not shapes[0].network else ():
             network.require_plain("starts=", remedy="; give the weights themselves")
         starts = [network.read().cpu().numpy() for network in networks]
     keeps_dtype = str(getattr(starts, "dtype", "")).endswith("float32")  # a million starts need no wider copy
     starts = torch.atleast_2d(
         as_tensor(starts, torch.float32 if keeps_dtype else torch.float64, _CPU, "starts").detach()
     )
-    for architecture in shapes:
-        if starts.shape[1:] != (architecture.weight_count,):
-            wanted = f"a {sizes_text(architecture.sizes)} net needs (replicates, {architecture.weight_count})"
+    for shape in shapes:
+        if starts.shape[1:] != (shape.weight_count,):
+            wanted = f"a {shape.labels[0]} net needs (replicates, {shape.weight_count})"
             raise ValueError(f"starts has shape {tuple(starts.shape)}, but {wanted}")
     if not starts.isfinite().all():
         raise ValueError("starts holds NaN or infinity")
@@ -264,8 +228,11 @@ def _seed_array(seeds: Any, name: str) -> np.ndarray:
     return array.astype(np.int64, copy=False)
 
 
-def _check_memory(settings: list[Setting], replicates: int) -> None:
-    needed, free = bytes_needed(settings, replicates), psutil.virtual_memory().available
+def _check_memory(settings: list[Any], replicates: int, like: Tensor) -> None:
+    needed, free = (
+        bytes_needed([setting.weight_count for setting in settings], replicates, like.dtype),
+        psutil.virtual_memory().available,
+    )
     if needed > free:
         raise ValueError(
             f"this sweep of {len(settings) * replicates:,} nets needs {needed / 1e9:,.1f} GB of memory, "

@@ -9,11 +9,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 import torch
+from torch import nn
 
 from retroprop.files import write_atomically
 from retroprop.networks.building import build
 from retroprop.networks.ensemble import Ensemble
-from retroprop.networks.mlp import Layered
+from retroprop.networks.inspection import inspect
 from retroprop.reports.spreadsheet import csv_bytes
 from retroprop.training.sweeps.blocks import STATUSES
 from retroprop.training.sweeps.results import Results
@@ -62,14 +63,18 @@ class SweepResult:
     def notes(self) -> list[str]:
         return sorted(self._results.notes)
 
-    def net(self, member: int) -> Layered:
+    def net(self, member: int) -> nn.Module:
         """That row of the table as an ordinary module, with the weights that its run left."""
         if not -len(self) <= member < len(self):
             raise IndexError(f"this sweep has members 0 to {len(self) - 1}, not {member}")
         number, replicate = divmod(int(member) % len(self), self._grid.replicates.size)
         problem, seeds = self._grid.settings[number].problem, self._grid.replicates.seeds
         weights = torch.from_numpy(self._results.weights[number][replicate]).to(problem.device)
-        return build(problem.architecture, weights, int(seeds[replicate % len(seeds)]))
+        seed, factory = int(seeds[replicate % len(seeds)]), self._grid.settings[number].origin.factory
+        if not factory:
+            return build(problem.layers, weights, seed)
+        inspect(module := factory(seed)).write(weights)
+        return module
 
     def best(self, count: int = 5) -> pd.DataFrame:
         """The rows of least validation loss, or of least loss, among the members that ended and did not diverge."""

@@ -7,8 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from retroprop.api.sweep_options import listed_nets, make_grid, net_shapes
+from retroprop.api.sweep_options import make_grid
 from retroprop.api.sweep_result import SweepResult
+from retroprop.api.sweep_shapes import listed_nets, net_shapes
 from retroprop.networks.inputs import checked_device, checked_dtype
 from retroprop.reports.progress import Bars, wants_progress
 from retroprop.training.interruption import Interrupted
@@ -46,7 +47,8 @@ def sweep(
 
     Lists form a full grid of settings: `sizes` (a list of lists), `activation`, `init_scale`, `method`,
     `optimizer`, `lr`, `momentum` and `weight_decay`. In place of sizes, a module such as `rp.Perceptron(2)`
-    gives the shape. Each setting runs once for each replicate, which takes its own entry of `seeds`, and of
+    gives the shape; or a function builds any module, and a member starts as what it builds after
+    `torch.manual_seed(seed)`. Each setting runs once for each replicate, which takes its own entry of `seeds`, and of
     any `starts` [replicates, weights], `row_weights` and `validation_masks` [replicates, rows]. Each has its own
     order of rows, from the `shuffle_seed` in its row of the table, unless one `shuffle_seed` is given for all.
 
@@ -59,8 +61,9 @@ def sweep(
     >>> len(result.table), result.net(0).seed
     (200, 0)
     """
-    shapes = net_shapes(sizes, activation, output, bias)
-    if modules := [net for net in listed_nets(sizes) if isinstance(net, nn.Module)]:
+    shapes = net_shapes(sizes, activation, output, bias, dtype, device)
+    modules = [net for net in listed_nets(sizes) if isinstance(net, nn.Module)]
+    if modules := modules + [shape.network.module for shape in shapes if shape.network]:
         parameter = next(modules[0].parameters())
         dtype, device = dtype or parameter.dtype, device or parameter.device
     like = torch.empty(0, dtype=checked_dtype(dtype), device=checked_device(device))

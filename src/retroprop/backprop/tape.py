@@ -14,7 +14,8 @@ from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map, tree_map_only
 
 from retroprop.compiler.tracing import DispatchMode
-from retroprop.layers.rules import BACKWARD, current
+from retroprop.formulas.by_hand import current
+from retroprop.layers.rules import BACKWARD
 
 _REMEDY = "; write that part as an rp.Layer with its backward, or use method='autograd'"
 
@@ -32,20 +33,19 @@ class _Value:
 
 
 class _Entry(NamedTuple):
-    name: str
     backward: Callable[..., Sequence]  # (e, a, *arguments) → the errors of the arguments
     arguments: tuple  # in which `_Value`s stand for their tensors
     results: Any
 
 
-def gradients(total: Callable[[], Tensor], parameters: Sequence[Tensor]) -> list[Tensor]:
-    """Of the number that total() computes."""
+def gradients(total: Callable[[], Tensor], parameters: Sequence[Tensor]) -> list[Tensor | None]:
+    """Of the number that total() computes. A parameter that it does not use gets None."""
     tape = _Tape(parameters)
     with _unseen_by_autograd(parameters), tape.recording():
         result = total()
     with torch.no_grad():
         tape.walk_back(result)
-        return [torch.zeros_like(v.tensor) if v.error is None else v.error for v in tape.parameters]
+    return [value.error for value in tape.parameters]
 
 
 class _Tape(DispatchMode):
@@ -60,12 +60,14 @@ class _Tape(DispatchMode):
     def walk_back(self, total: Tensor) -> None:
         if id(total) in self._values:
             self._values[id(total)].error = torch.ones_like(total)
-        for _, backward, arguments, results in reversed(self._entries):
+        for backward, arguments, results in reversed(self._entries):
             if all(value.error is None for value in tree_leaves(results) if isinstance(value, _Value)):
                 continue
             e = tree_map_only(_Value, lambda v: torch.zeros_like(v.tensor) if v.error is None else v.error, results)
             for argument, error in zip(arguments, backward(e, *_tensors((results, *arguments))), strict=False):
-                for value, own in zip(argument, error, strict=True) if isinstance(argument, list) and error else [(argument, error)]:
+                for value, own in (
+                    zip(argument, error, strict=True) if isinstance(argument, list) and error else [(argument, error)]
+                ):
                     if isinstance(value, _Value) and own is not None:
                         own = own.sum_to_size(value.tensor.shape).to(value.tensor.dtype)
                         value.error = own if value.error is None else value.error + own
@@ -79,17 +81,19 @@ class _Tape(DispatchMode):
         finally:
             current.tape = before
 
-    def as_one_operation(self, name: str, forward: Callable, backward: Callable, given: tuple) -> Tensor:
+    def as_one_operation(self, owner: Any, forward: Callable, backward: Callable, given: tuple) -> Tensor:
         arguments, was_paused, self._paused = self._noted(given), self._paused, True
         try:
             result = forward(*given)
             if not isinstance(result, Tensor):
-                raise NoRule(f"the forward of {name} must return one tensor")
-            result = result.clone() if any(_memory(result) == _memory(x) for x in given if isinstance(x, Tensor)) else result
+                raise NoRule(f"the forward of {type(owner).__name__} must return one tensor")
+            result = (
+                result.clone() if any(_memory(result) == _memory(x) for x in given if isinstance(x, Tensor)) else result
+            )
         finally:
             self._paused = was_paused
         if not was_paused and torch.is_grad_enabled() and _depends(arguments):
-            self._entries.append(_Entry(name, backward, arguments, self._track(result)))
+            self._entries.append(_Entry(backward, arguments, self._track(result)))
         return result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -118,7 +122,7 @@ class _Tape(DispatchMode):
             named = {key: value for key, value in kwargs.items() if key != "rounding_mode"}
             return [rule(*given, **named) if want else None for rule, want in zip(rules, wanted, strict=False)]  # type: ignore[arg-type, misc]
 
-        self._entries.append(_Entry(name, backward, arguments, tree_map(self._track, result)))
+        self._entries.append(_Entry(backward, arguments, tree_map(self._track, result)))
         if in_place:
             self._overwritten[_memory(result)] = result, {id(result)}
         return result
@@ -135,7 +139,11 @@ class _Tape(DispatchMode):
         def note(x: Any) -> Any:
             if isinstance(x, list | tuple):
                 return [note(item) for item in x]
-            if self._overwritten and isinstance(x, Tensor) and id(x) not in self._overwritten.get(_memory(x), (0, [id(x)]))[1]:
+            if (
+                self._overwritten
+                and isinstance(x, Tensor)
+                and id(x) not in self._overwritten.get(_memory(x), (0, [id(x)]))[1]
+            ):
                 raise NoRule("the delta way cannot follow a change in place to part of a tensor" + _REMEDY)
             return self._values.get(id(x), x) if isinstance(x, Tensor) else x
 

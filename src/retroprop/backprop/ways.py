@@ -8,9 +8,10 @@ from itertools import compress
 import torch
 from torch import Tensor
 
-from retroprop.backprop import autograd, delta
-from retroprop.formulas.losses import Loss
+from retroprop.backprop import autograd, delta, modules
+from retroprop.formulas.losses import Loss, Objective
 from retroprop.networks.inspection import Network
+from retroprop.networks.preserving import preserved
 
 METHODS = ("delta", "autograd")
 
@@ -23,25 +24,25 @@ def mode_for(method: str) -> Iterator[None]:
 
 
 def gradient(
-    network: Network, loss: Loss, x: Tensor, y: Tensor, row_weights: Tensor | None, method: str
+    network: Network, loss: Loss | Objective, x: Tensor, y: Tensor, row_weights: Tensor | None, method: str
 ) -> dict[str, Tensor]:
-    """The gradient of the rows' mean loss, for each trainable parameter."""
-    names = list(compress(network.parameters, network.trainable))
-    share = x.new_full((1, 1), 1 / len(x)) if row_weights is None else row_weights.unsqueeze(-1) / len(x)
+    """The gradient of the rows' mean loss, for each trainable parameter. The net stays as it is."""
+    trained = {name: part for name, part in network.parameters.items() if part.requires_grad}
+    if not trained:
+        return {}
     with mode_for(method):
+        if network.obstacle or isinstance(loss, Objective):
+            with preserved(network.module):
+                found = modules.gradients(network, loss, x, y, row_weights, method)[0]
+            pairs = zip(trained.items(), found, strict=True)
+            return {name: torch.zeros_like(part) if g is None else g / len(x) for (name, part), g in pairs}
+        share = 1 / len(x) if row_weights is None else row_weights.unsqueeze(-1) / len(x)
         if method == "delta":
-            network.require_delta_rule()
-            return network.named(network.masked(delta.backpropagate(network.layers(), loss, x, y, share)[0]))
-        if not names:
-            return {}
-        if network.special:
-            leaves: list = list(network.parameters.values())
-            s, a = autograd.module_forward(network, loss, x)
-        else:
-            leaves = [parameter.detach().clone().requires_grad_() for parameter in network.parameters.values()]
-            s, a = autograd.forward(network.architecture.with_parameters(leaves), x)
+            return network.named(delta.backpropagate(network.layers(), loss, x, y, share)[0])
+        leaves = [parameter.detach().clone().requires_grad_() for parameter in network.parameters.values()]
+        s, a = autograd.forward(network.plain_architecture.with_parameters(leaves), x)
         gradients = autograd.gradients((loss.terms(s, a, y) * share).sum(), list(compress(leaves, network.trainable)))
-    return dict(zip(names, gradients, strict=True))
+    return dict(zip(trained, gradients, strict=True))
 
 
 def relative_gap(first: Iterable[Tensor], second: Iterable[Tensor]) -> float:

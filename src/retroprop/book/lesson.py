@@ -130,9 +130,10 @@ def mark(net: nn.Module, rows: Rows) -> Mark:
     """The rows with every output right or, where the targets are not classes, R²."""
     network = inspect(net)
     x, y = examples = Examples(*(part.to(network.device) for part in rows))
-    scoring = Scoring.of(Problem(network.architecture, Config(), examples))
+    scoring = Scoring.of(Problem(network.plain_architecture, Config(), examples))
+    assert scoring
     with torch.no_grad():
-        totals = scoring.terms(net(x), y, torch.arange(y.shape[1]).to(y)).sum(0, keepdim=True)
+        totals = scoring.terms(net(x), y).sum(0, keepdim=True)
     [value] = scoring.score(totals.cpu().numpy(), y, None).tolist()
     return Mark(value, f"R² {value:.3f}" if scoring.name == "r2" else f"{round(value * len(x))}/{len(x)}")
 

@@ -67,7 +67,7 @@ def _with_ones(net: Any) -> tuple[Any, Any, Any]:
 
     from retroprop.networks.inspection import inspect
 
-    sizes = inspect(net).architecture.sizes
+    sizes = inspect(net).plain_architecture.sizes
     return net, torch.ones(1, sizes[0]), torch.ones(1, sizes[-1])
 
 

@@ -111,7 +111,9 @@ class Graph:
         lines = []
         for node in self.nodes:
             operands = [(numbers[edge.node], edge.axes) for edge in node.operands]
-            lines.append(repr((node.operation, node.kind, node.shape, node.reduced, node.detail, node.target, operands)))
+            lines.append(
+                repr((node.operation, node.kind, node.shape, node.reduced, node.detail, node.target, operands))
+            )
         return "\n".join(lines)
 
     @cached_property

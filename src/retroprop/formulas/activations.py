@@ -3,13 +3,14 @@
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from retroprop.formulas.by_hand import with_backward
 from retroprop.formulas.catalogue import Catalogue, WithConstants, family_of, is_ours, name_of, plain_number, takes
 
 
@@ -41,9 +42,16 @@ class Activation:
         object.__setattr__(self, "name", self.name or name_of(self.value, "custom"))
         object.__setattr__(self, "_family", family_of(self.name))
 
-    @property
+    @cached_property
     def built_in(self) -> bool:
         return is_ours(self.slope) and (is_ours(self.value) or self == ACTIVATIONS.entries.get(self.name))
+
+    def __call__(self, s: Tensor) -> Tensor:
+        """Its value inside a module's forward, where the delta way must find its slope."""
+        return with_backward(self, self.value, self._backward, s)
+
+    def _backward(self, error: Tensor, a: Tensor, s: Tensor) -> list[Tensor]:
+        return [self.pass_back(s, a, error)]
 
     def pass_back(self, s: Tensor, a: Tensor, error: Tensor) -> Tensor:
         """δ = ∂E/∂s, given the error ∂E/∂a."""
@@ -72,7 +80,7 @@ class ActivationLayer(nn.Module):
         self.activation = activation
 
     def forward(self, s: Tensor) -> Tensor:
-        return self.activation.value(s)
+        return self.activation(s)
 
     def extra_repr(self) -> str:
         return self.activation.name

@@ -3,7 +3,8 @@
 import math
 from collections.abc import Callable
 from dataclasses import KW_ONLY, dataclass, field
-from functools import lru_cache
+from functools import cached_property, lru_cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -41,7 +42,7 @@ class Loss:
         object.__setattr__(self, "name", self.name or name_of(self.value, "custom"))
         object.__setattr__(self, "_family", family_of(self.name))
 
-    @property
+    @cached_property
     def built_in(self) -> bool:
         return all(map(is_ours, (self.value, self.slope, self.reported or self.value)))
 
@@ -51,6 +52,14 @@ class Loss:
 
     def reported_terms(self, s: Tensor, a: Tensor, y: Tensor) -> Tensor:
         return (self.reported or self.value)(s if self.paired_with else a, y)
+
+    def summed(self, s: Tensor, a: Tensor, y: Tensor, row_weights: Tensor | None) -> Tensor:
+        """The reported loss of these rows, without those whose weight is not above 0."""
+        terms = self.reported_terms(s, a, y)
+        if row_weights is not None:
+            weights = row_weights.reshape(-1, *[1] * (terms.ndim - 1))
+            terms = torch.where(weights > 0, weights * terms, 0)
+        return terms.sum(0).sum()
 
     def output_delta(self, output: Activation, s: Tensor, a: Tensor, y: Tensor) -> Tensor:
         """δ = ∂E/∂s of the last layer, whose activation is `output`."""
@@ -63,6 +72,35 @@ class Loss:
         return f"Loss({self.name!r})"
 
 
+@dataclass(frozen=True, repr=False)
+class Objective:
+    """A torch loss, or any function from a batch's outputs and targets to one number: the mean of its rows' losses."""
+
+    function: Callable[[Any, Tensor], Tensor]
+    built_in = False
+    paired_with = None
+
+    @property
+    def name(self) -> str:
+        return name_of(self.function, "custom" if hasattr(self.function, "__name__") else type(self.function).__name__)
+
+    @property
+    def compares_entries(self) -> bool:
+        """Whether it is one of torch's losses that take one target for each output."""
+        return self.name in _BY_ENTRY
+
+    def __deepcopy__(self, memo: dict) -> "Objective":
+        return self
+
+    def __repr__(self) -> str:
+        return f"the loss {self.name!r}"
+
+
+SIGMOID_OBJECTIVES = ("BCEWithLogitsLoss", "binary_cross_entropy_with_logits")
+_BY_ENTRY = (
+    *("MSELoss", "L1Loss", "HuberLoss", "SmoothL1Loss", "BCELoss", *SIGMOID_OBJECTIVES),
+    *("mse_loss", "l1_loss", "huber_loss", "smooth_l1_loss", "binary_cross_entropy"),
+)
 LOSSES = Catalogue(Loss, "loss")
 
 

@@ -12,7 +12,9 @@ from retroprop.layers.dropout import dropout
 from retroprop.layers.rules import stands_for
 
 
-def _shares(q: Tensor, k: Tensor, added: Tensor | None, p: float, scale: float | None = None, safe: bool = True) -> Tensor:
+def _shares(
+    q: Tensor, k: Tensor, added: Tensor | None, p: float, scale: float | None = None, safe: bool = True
+) -> Tensor:
     """How much each query takes of each value. If it is `safe`, a query that may see nothing takes nothing."""
     scores = q @ k.mT * (1 / math.sqrt(q.shape[-1]) if scale is None else scale)
     if added is None or not safe:
@@ -27,9 +29,19 @@ def _added(hidden: Tensor, like: Tensor) -> Tensor:
     return torch.where(hidden, like.new_full((), -math.inf), 0) if hidden.dtype == torch.bool else hidden
 
 
-@stands_for(functional.scaled_dot_product_attention, draws=lambda q, k, v, attn_mask=None, dropout_p=0, *_, **__: dropout_p)
+@stands_for(
+    functional.scaled_dot_product_attention, draws=lambda q, k, v, attn_mask=None, dropout_p=0, *_, **__: dropout_p
+)
 def attention(
-    query: Tensor, key: Tensor, value: Tensor, attn_mask: Tensor | None = None, dropout_p: float = 0, is_causal: bool = False, *, scale: float | None = None, enable_gqa: bool = False
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
 ) -> Tensor:
     if enable_gqa or (is_causal and attn_mask is not None):
         return NotImplemented
@@ -41,13 +53,23 @@ def attention(
 
 
 @stands_for(functional.multi_head_attention_forward, draws=lambda *given, training=True, **_: training and given[10])
-def multi_head_attention(query: Tensor, key: Tensor, value: Tensor, size: int, heads: int, *more: Any, **options: Any) -> Any:
+def multi_head_attention(
+    query: Tensor, key: Tensor, value: Tensor, size: int, heads: int, *more: Any, **options: Any
+) -> Any:
     """As `nn.MultiheadAttention` calls it, on [positions, rows, size]."""
     weight, bias, bias_k, _, add_zero_attention, p, out_weight, out_bias = more
-    unusual = bias_k is not None or add_zero_attention or any(options.get(name) is not None for name in ("static_k", "static_v"))
+    unusual = (
+        bias_k is not None
+        or add_zero_attention
+        or any(options.get(name) is not None for name in ("static_k", "static_v"))
+    )
     if unusual or query.ndim != 3:
         return NotImplemented
-    weights = [options[f"{part}_proj_weight"] for part in "qkv"] if options.get("use_separate_proj_weight") else weight.chunk(3)
+    weights = (
+        [options[f"{part}_proj_weight"] for part in "qkv"]
+        if options.get("use_separate_proj_weight")
+        else weight.chunk(3)
+    )
     projected = map(dense, (query, key, value), weights, [None] * 3 if bias is None else bias.chunk(3))
     q, k, v = (x.unflatten(-1, (heads, -1)).permute(1, 2, 0, 3) for x in projected)  # [rows, heads, positions, size]
     masks = []
@@ -56,6 +78,8 @@ def multi_head_attention(query: Tensor, key: Tensor, value: Tensor, size: int, h
     if (mask := options.get("key_padding_mask")) is not None:
         masks.append(_added(mask, q)[:, None, None])
     wanted = options.get("need_weights", True)
-    shares = _shares(q, k, sum(masks[1:], masks[0]) if masks else None, p * options.get("training", True), safe=not wanted)
+    shares = _shares(
+        q, k, sum(masks[1:], masks[0]) if masks else None, p * options.get("training", True), safe=not wanted
+    )
     output = dense((shares @ v).permute(2, 0, 1, 3).flatten(-2), out_weight, out_bias)
     return output, None if not wanted else shares.mean(1) if options.get("average_attn_weights", True) else shares

@@ -35,7 +35,13 @@ def windows(x: Tensor, sizes: Sequence[int], strides: Sequence[int], dilations: 
 
 @stands_for(torch.conv1d, torch.conv2d, torch.conv3d)
 def convolution(
-    input: Tensor, weight: Tensor, bias: Tensor | None = None, stride: Any = 1, padding: Any = 0, dilation: Any = 1, groups: int = 1
+    input: Tensor,
+    weight: Tensor,
+    bias: Tensor | None = None,
+    stride: Any = 1,
+    padding: Any = 0,
+    dilation: Any = 1,
+    groups: int = 1,
 ) -> Tensor:
     sizes = weight.shape[2:]
     sides, dilations = len(sizes), for_each_side(dilation, len(sizes))

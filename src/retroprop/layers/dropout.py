@@ -12,7 +12,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from retroprop.layers.rules import current, stands_for, with_backward
+from retroprop.formulas.by_hand import current, with_backward
+from retroprop.layers.rules import stands_for
 
 _GOLDEN_STEP = 0x9E3779B9
 _BITS = 24

@@ -26,7 +26,9 @@ def _by_entry(function: Callable) -> Callable:
         @wraps(terms)
         def loss(a: Tensor, y: Tensor, reduction: str = "mean", **options: Any) -> Tensor:
             given = {name: value for name, value in options.items() if value is not None}
-            if a.shape != y.shape or not given.keys() <= set(terms.__code__.co_varnames[2 : terms.__code__.co_argcount]):
+            if a.shape != y.shape or not given.keys() <= set(
+                terms.__code__.co_varnames[2 : terms.__code__.co_argcount]
+            ):
                 return NotImplemented
             return _reduced(terms(a, y, **given), reduction)
 
@@ -71,7 +73,13 @@ def binary_cross_entropy_of_sums(s: Tensor, y: Tensor, weight: Any = 1, pos_weig
 
 @stands_for(functional.nll_loss)
 def negative_log_likelihood(
-    logs: Tensor, y: Tensor, weight: Any = None, ignore_index: int = -100, reduction: str = "mean", label_smoothing: float = 0, **old: Any
+    logs: Tensor,
+    y: Tensor,
+    weight: Any = None,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0,
+    **old: Any,
 ) -> Tensor:
     """The classes lie along dimension 1. `y` holds class numbers, or a share for each class."""
     if logs.ndim < 2 or any(old.get(name) is not None for name in _OLD_OPTIONS):
@@ -84,7 +92,9 @@ def negative_log_likelihood(
     is_target = (y.to(torch.int32).unsqueeze(1) == numbers.reshape(by_class)) & counted
     terms = -torch.where(is_target, logs * weights, 0).sum(1)
     if label_smoothing:
-        terms = (1 - label_smoothing) * terms - label_smoothing / classes * torch.where(counted, logs * weights, 0).sum(1)
+        terms = (1 - label_smoothing) * terms - label_smoothing / classes * torch.where(counted, logs * weights, 0).sum(
+            1
+        )
     return _reduced(terms, reduction, (is_target.to(logs.dtype) * weights).sum())
 
 

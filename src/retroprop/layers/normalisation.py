@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from retroprop.layers.rules import stands_for, with_backward
+from retroprop.formulas.by_hand import with_backward
+from retroprop.layers.rules import stands_for
 
 
 def _inverse_deviation(x: Tensor, dims: list[int], eps: float) -> Tensor:
@@ -31,34 +32,57 @@ def _scaled(x: Tensor, weight: Tensor | None, bias: Tensor | None, shape: Sequen
 
 
 @stands_for(functional.layer_norm)
-def layer_norm(input: Tensor, normalized_shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
+def layer_norm(
+    input: Tensor, normalized_shape: Sequence[int], weight: Any = None, bias: Any = None, eps: float = 1e-5
+) -> Tensor:
     dims = list(range(-len(normalized_shape), 0))
     if tuple(input.shape[dims[0] :]) != tuple(normalized_shape):
         return NotImplemented
-    return _scaled(with_backward("layer_norm", standardised, standardised_backward, input, dims, eps), weight, bias, normalized_shape)
+    return _scaled(
+        with_backward("layer_norm", standardised, standardised_backward, input, dims, eps),
+        weight,
+        bias,
+        normalized_shape,
+    )
 
 
 @stands_for(functional.group_norm)
 def group_norm(input: Tensor, num_groups: int, weight: Any = None, bias: Any = None, eps: float = 1e-5) -> Tensor:
     groups = input.reshape(len(input), num_groups, -1)
-    return _scaled(layer_norm(groups, groups.shape[-1:], eps=eps).reshape(input.shape), weight, bias, _by_channel(input))
+    return _scaled(
+        layer_norm(groups, groups.shape[-1:], eps=eps).reshape(input.shape), weight, bias, _by_channel(input)
+    )
 
 
 @stands_for(functional.rms_norm)
 def rms_norm(input: Tensor, normalized_shape: Sequence[int], weight: Any = None, eps: float | None = None) -> Tensor:
     square = (input * input).mean(list(range(-len(normalized_shape), 0)), keepdim=True)
-    return _scaled(input * torch.rsqrt(square + (torch.finfo(input.dtype).eps if eps is None else eps)), weight, None, normalized_shape)
+    return _scaled(
+        input * torch.rsqrt(square + (torch.finfo(input.dtype).eps if eps is None else eps)),
+        weight,
+        None,
+        normalized_shape,
+    )
 
 
 @stands_for(functional.batch_norm)
 def batch_norm(
-    input: Tensor, running_mean: Any, running_var: Any, weight: Any = None, bias: Any = None, training: bool = False, momentum: float = 0.1, eps: float = 1e-5
+    input: Tensor,
+    running_mean: Any,
+    running_var: Any,
+    weight: Any = None,
+    bias: Any = None,
+    training: bool = False,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
 ) -> Tensor:
     """Only with fixed statistics, as in eval mode."""
     if training:
         return NotImplemented
     shape = _by_channel(input)
-    return _scaled((input - running_mean.reshape(shape)) * torch.rsqrt(running_var + eps).reshape(shape), weight, bias, shape)
+    return _scaled(
+        (input - running_mean.reshape(shape)) * torch.rsqrt(running_var + eps).reshape(shape), weight, bias, shape
+    )
 
 
 def _by_channel(x: Tensor) -> tuple[int, ...]:

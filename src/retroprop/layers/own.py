@@ -5,7 +5,7 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from retroprop.layers.rules import with_backward
+from retroprop.formulas.by_hand import with_backward
 
 
 class Layer(nn.Module):
@@ -39,28 +39,32 @@ class Layer(nn.Module):
             forward = cls.forward
 
             def as_one_operation(self: Layer, *inputs: Any, **options: Any) -> Any:
-                def backward(error: Tensor, output: Tensor, *_: Any) -> list[Any]:
-                    return self.errors_of(self.backward(error, output, *inputs, **options), inputs)
+                def own_forward(*given: Any) -> Tensor:
+                    return forward(self, *given[: len(inputs)], **options)
 
-                own = self.own_tensors().values()
-                return with_backward(type(self).__name__, lambda *_: forward(self, *inputs, **options), backward, *inputs, *own)
+                def own_backward(error: Tensor, output: Tensor, *given: Any) -> list[Any]:
+                    return self._errors_of(self.backward(error, output, *given[: len(inputs)], **options), inputs)
+
+                return with_backward(self, own_forward, own_backward, *inputs, *self._own_tensors().values())
 
             as_one_operation.__wrapped__ = forward  # type: ignore[attr-defined]
             cls.forward = as_one_operation
 
-    def own_tensors(self) -> dict[str, Tensor]:
+    def _own_tensors(self) -> dict[str, Tensor]:
         """Its parameters by name, as `forward` sees them: a pruned one is its product with the mask."""
         found = {}
         for name in dict(self.named_parameters()):
             path, _, last = name.removesuffix("_orig").rpartition(".")
-            found[name.removesuffix("_orig")] = getattr(self.get_submodule(path), last) if not path else self.get_parameter(name)
+            found[name.removesuffix("_orig")] = (
+                getattr(self.get_submodule(path), last) if not path else self.get_parameter(name)
+            )
         return found
 
-    def errors_of(self, returned: Any, inputs: tuple) -> list[Any]:
+    def _errors_of(self, returned: Any, inputs: tuple) -> list[Any]:
         """What `backward` returned, as one entry for each input and then for each parameter."""
         is_pair = isinstance(returned, tuple | list) and len(returned) == 2 and isinstance(returned[1], Mapping)
         errors, gradients = returned if is_pair else (returned, {})
-        errors, own = list(errors) if isinstance(errors, tuple | list) else [errors], self.own_tensors()
+        errors, own = list(errors) if isinstance(errors, tuple | list) else [errors], self._own_tensors()
         who = f"{type(self).__name__}.backward"
         if returned is None:
             raise ValueError(f"{who} returned nothing; is a `return` missing?")
@@ -73,5 +77,7 @@ class Layer(nn.Module):
         names = [*(f"input {k}" for k in range(len(inputs))), *map(repr, own)]
         for name, given, error in zip(names, [*inputs, *own.values()], found, strict=True):
             if error is not None and isinstance(given, Tensor) and error.shape != given.shape:
-                raise ValueError(f"{who} returned shape {tuple(error.shape)} for {name}, which has {tuple(given.shape)}")
+                raise ValueError(
+                    f"{who} returned shape {tuple(error.shape)} for {name}, which has {tuple(given.shape)}"
+                )
         return found

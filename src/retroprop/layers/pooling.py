@@ -29,12 +29,23 @@ def _geometry(x: Tensor, sides: int, size: Any, stride: Any, padding: Any, dilat
 
 
 def max_pool(
-    sides: int, input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, dilation: Any = 1, ceil_mode: bool = False, return_indices: bool = False
+    sides: int,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    dilation: Any = 1,
+    ceil_mode: bool = False,
+    return_indices: bool = False,
 ) -> Tensor:
     if return_indices:
         return NotImplemented
-    sizes, strides, dilations, margins, extra = _geometry(input, sides, kernel_size, stride, padding, dilation, ceil_mode)
-    x = padded(input, [(before, after + more) for (before, after), (_, more) in zip(margins, extra, strict=True)], -math.inf)
+    sizes, strides, dilations, margins, extra = _geometry(
+        input, sides, kernel_size, stride, padding, dilation, ceil_mode
+    )
+    x = padded(
+        input, [(before, after + more) for (before, after), (_, more) in zip(margins, extra, strict=True)], -math.inf
+    )
     if math.prod(sizes) > _MOST_ENTRIES_COMPARED_IN_TURN:
         return first_largest(windows(x, sizes, strides, dilations).flatten(-sides), -1)[0].squeeze(-1)
     slices = [
@@ -48,7 +59,14 @@ def max_pool(
 
 
 def average_pool(
-    sides: int, input: Tensor, kernel_size: Any, stride: Any = None, padding: Any = 0, ceil_mode: bool = False, count_include_pad: bool = True, divisor_override: int | None = None
+    sides: int,
+    input: Tensor,
+    kernel_size: Any,
+    stride: Any = None,
+    padding: Any = 0,
+    ceil_mode: bool = False,
+    count_include_pad: bool = True,
+    divisor_override: int | None = None,
 ) -> Tensor:
     sizes, strides, dilations, margins, extra = _geometry(input, sides, kernel_size, stride, padding, 1, ceil_mode)
 
@@ -62,7 +80,10 @@ def average_pool(
 
 def adaptive(pool: Callable, sides: int, input: Tensor, output_size: Any, return_indices: bool = False) -> Tensor:
     """Only where the windows are all of one size."""
-    pairs = [(length, wanted or length) for length, wanted in zip(input.shape[-sides:], for_each_side(output_size, sides), strict=True)]
+    pairs = [
+        (length, wanted or length)
+        for length, wanted in zip(input.shape[-sides:], for_each_side(output_size, sides), strict=True)
+    ]
     if return_indices or any(length % wanted for length, wanted in pairs):
         return NotImplemented
     return pool(sides, input, [length // wanted for length, wanted in pairs])

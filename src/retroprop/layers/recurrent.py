@@ -40,7 +40,9 @@ def lstm(sums: Tensor, state: State, recurrent: Callable) -> State:
 
 
 def one_step(cell: Cell, input: Tensor, hx: Any, w_ih: Tensor, w_hh: Tensor, b_ih: Any = None, b_hh: Any = None) -> Any:
-    state = cell(dense(input, w_ih, b_ih), [hx] if isinstance(hx, Tensor) else hx, partial(dense, weight=w_hh, bias=b_hh))
+    state = cell(
+        dense(input, w_ih, b_ih), [hx] if isinstance(hx, Tensor) else hx, partial(dense, weight=w_hh, bias=b_hh)
+    )
     return state[0] if isinstance(hx, Tensor) else tuple(state)
 
 
@@ -71,7 +73,12 @@ def _draws(x: Tensor, start: Any, weights: Any, has_bias: Any, layers: Any, p: A
     return isinstance(has_bias, bool) and layers > 1 and p and training
 
 
-_CELLS: dict[str, Cell] = {"rnn_tanh": partial(elman, torch.tanh), "rnn_relu": partial(elman, torch.relu), "gru": gru, "lstm": lstm}
+_CELLS: dict[str, Cell] = {
+    "rnn_tanh": partial(elman, torch.tanh),
+    "rnn_relu": partial(elman, torch.relu),
+    "gru": gru,
+    "lstm": lstm,
+}
 for _name, _cell in _CELLS.items():
     stands_for(getattr(torch, _name), draws=_draws)(partial(through_time, _cell))
     stands_for(getattr(torch, f"{_name}_cell"))(partial(one_step, _cell))

@@ -38,7 +38,9 @@ backward_of("linalg_vector_norm", _of_norm)
 
 
 @stands_for(torch.var, Tensor.var)
-def variance(input: Tensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None) -> Tensor:
+def variance(
+    input: Tensor, dim: Any = None, unbiased: bool = True, keepdim: bool = False, *, correction: Any = None
+) -> Tensor:
     dim, unbiased = (None, dim) if isinstance(dim, bool) else (dim, unbiased)
     mean = input.mean(dim, keepdim=True)
     count = input.numel() // mean.numel() - (int(unbiased) if correction is None else correction)
@@ -56,7 +58,9 @@ def first_largest(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
     """The largest entry and its place, keeping the dimension. Of entries that tie, the first takes all the error."""
     places = torch.arange(x.shape[dim], dtype=x.dtype, device=x.device).reshape(-1, *[1] * (x.ndim - 1 - dim % x.ndim))
     values = x.detach()
-    place = torch.where((values == values.amax(dim, keepdim=True)) | values.isnan(), places, math.inf).amin(dim, keepdim=True)
+    place = torch.where((values == values.amax(dim, keepdim=True)) | values.isnan(), places, math.inf).amin(
+        dim, keepdim=True
+    )
     return torch.where(places == place, x, 0).sum(dim, keepdim=True), place
 
 

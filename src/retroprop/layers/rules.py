@@ -4,11 +4,8 @@ In a rule, `e` is the error ∂E/∂a at the operation's output `a`, and the ope
 rule gives ∂E/∂x for one argument x. Where x was broadcast, the caller sums that over the repeats.
 """
 
-import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, NamedTuple
-
-from torch import Tensor
 
 BACKWARD: dict[str, tuple[Callable | None, ...]] = {}  # by the operation's ATen name: a rule for each argument
 
@@ -31,18 +28,3 @@ def stands_for(*functions: Callable, draws: Callable[..., Any] = lambda *_, **__
         return build
 
     return register
-
-
-class Pass(threading.local):
-    """What the forward pass under way on this thread needs to know."""
-
-    tape: Any = None  # set by the delta way
-    masks: Any = None  # the source of dropout's masks
-
-
-current = Pass()
-
-
-def with_backward(name: str, forward: Callable[..., Tensor], backward: Callable[..., Sequence], *given: Any) -> Tensor:
-    """forward(*given) as one operation. Only the delta way calls backward(e, a, *given), for all their errors."""
-    return forward(*given) if current.tape is None else current.tape.as_one_operation(name, forward, backward, given)

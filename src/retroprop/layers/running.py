@@ -9,8 +9,9 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from retroprop.formulas.by_hand import current
 from retroprop.layers.dropout import Masks
-from retroprop.layers.rules import COMPOUND, current
+from retroprop.layers.rules import COMPOUND
 
 _SQUASHING = {
     **dict.fromkeys((torch.sigmoid, Tensor.sigmoid, functional.sigmoid), "sigmoid"),
@@ -28,7 +29,11 @@ class Layers(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, result = kwargs or {}, NotImplemented
-        if (compound := COMPOUND.get(func)) and "out" not in kwargs and (self.simple or compound.draws(*args, **kwargs)):
+        if (
+            (compound := COMPOUND.get(func))
+            and "out" not in kwargs
+            and (self.simple or compound.draws(*args, **kwargs))
+        ):
             result = compound.build(*args, **kwargs)
         result = func(*args, **kwargs) if result is NotImplemented else result
         if func in _SQUASHING and args:

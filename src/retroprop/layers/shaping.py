@@ -34,7 +34,9 @@ backward_of("tril", lambda e, a, x, diagonal=0: e.tril(diagonal))
 backward_of("triu", lambda e, a, x, diagonal=0: e.triu(diagonal))
 
 
-def _unsliced(e: Tensor, a: Tensor, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1) -> Tensor:
+def _unsliced(
+    e: Tensor, a: Tensor, x: Tensor, dim: int = 0, start: Any = None, end: Any = None, step: int = 1
+) -> Tensor:
     return at_slice(e, x.shape, dim, start or 0, x.shape[dim] if end is None else end, step)
 
 

@@ -47,7 +47,7 @@ class Layered(nn.Module):
         if not (ready or isinstance(x, torch.fx.Proxy)):
             a = as_tensor(x, weight.dtype, weight.device, "x")
         for layer, activation in zip(layers, self.activations):  # noqa: B905
-            a = activation.value(layer(a))
+            a = activation(layer(a))
         return a
 
     def w(self, k: int, j: int, i: int) -> float:

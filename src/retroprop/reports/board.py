@@ -7,7 +7,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 
 import numpy as np
-from torch import Tensor, nn
+from torch import Tensor
 
 from retroprop.backprop import delta
 from retroprop.networks.inspection import Network
@@ -36,7 +36,7 @@ class Board(Observer):
         self._started, self._seconds = time.perf_counter(), 0.0
         self._others_logged: set[tuple[str, int]] = set()
         self._scoring, problem = Scoring.of(trainer.problem), trainer.problem
-        is_cheap = trainer.config.epochs * problem.rows * problem.architecture.weight_count <= _FREE_WORK
+        is_cheap = trainer.config.epochs * problem.rows * problem.weight_count <= _FREE_WORK
         trainer.measure_every = self._loss_every * (
             1 if is_cheap else math.ceil(_EPOCHS_PER_MEASUREMENT / self._loss_every)
         )
@@ -46,10 +46,10 @@ class Board(Observer):
         trainer = self.trainer
         with self._guarded():
             self._file = file = EventFile(self.folder)
-            settings = describe(trainer.problem.architecture, trainer.config, trainer.problem.rows)
+            settings = describe(trainer.problem, trainer.config)
             settings |= {"kind": "run", "seed": getattr(trainer.network.module, "seed", None)}
             file.hyperparameters(settings)
-            file.graph(trainer.problem.architecture)
+            file.graph(trainer.problem)
         self._log(self._log_net)
 
     def observe(self) -> None:
@@ -118,7 +118,7 @@ class Board(Observer):
         scalars = trainer.measure(self._scoring)
         if trainer.running and not self._ended and epoch:  # the curves have the losses
             scalars = {tag: value for tag, value in scalars.items() if not tag.endswith("loss")}
-        shares = _saturation(network, problem.training.x[sample_of(problem)])
+        shares = [] if problem.module else _saturation(network, problem.training.x[sample_of(problem)])
         scalars |= {f"saturated/layers.{k}": share for k, share in enumerate(shares)}
         histograms = {}
         for kind, tensors in (
@@ -135,12 +135,7 @@ class Board(Observer):
 
 def _saturation(network: Network, x: Tensor) -> list[float]:
     """For each layer, the share of outputs pressed against a bound of the activation, or dead at 0."""
-    linears = [module for module in network.module.modules() if isinstance(module, nn.Linear)]
-    if len(linears) != len(network.architecture.layers) or network.masks:
-        return []
-    parameters = [p.detach() for linear in linears for p in (linear.weight, linear.bias) if p is not None]
-    layers = network.architecture.with_parameters(parameters)
-    shares = []
+    layers, shares = network.layers(), []
     for layer, a in zip(layers, delta.forward(layers, x)[1][1:], strict=True):
         low, high = layer.activation.bounds
         margin = _SATURATED * (high - low if high - low < math.inf else 0)

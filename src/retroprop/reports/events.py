@@ -13,8 +13,9 @@ from tensorboard.plugins.custom_scalar import metadata as layout_metadata
 from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
 from tensorboard.summary.writer.record_writer import RecordWriter
 
-from retroprop.networks.architecture import Architecture, sizes_text
+from retroprop.networks.architecture import sizes_text
 from retroprop.training.config import Config
+from retroprop.training.problem import Problem
 
 _BUCKETS = 24
 _MOST_HISTOGRAM_VALUES = 8192
@@ -47,15 +48,16 @@ def _created(folder: Path) -> bool:
     return True
 
 
-def describe(architecture: Architecture, recipe: Config, rows: int) -> dict[str, Any]:
+def describe(problem: Problem, recipe: Config) -> dict[str, Any]:
     """A run's hyperparameters, under the schema's names."""
+    architecture, module = problem.architecture, problem.module and problem.module.module
     return {
         "method": recipe.method,
-        "layers": sizes_text(architecture.sizes),
-        "activation": ", ".join(dict.fromkeys(layer.activation.name for layer in architecture.layers)),
+        "layers": sizes_text(architecture.sizes) if architecture else type(module).__name__,
+        "activation": architecture and ", ".join(dict.fromkeys(layer.activation.name for layer in architecture.layers)),
         "optimizer": recipe.optimizer.name,
         "loss": recipe.loss.name,
-        "batch_size": recipe.batch_rows(rows),
+        "batch_size": recipe.batch_rows(problem.rows),
         **{name: getattr(recipe, name) for name in ("lr", "momentum", "weight_decay", "epochs")},
     }
 
@@ -99,7 +101,8 @@ class EventFile:
         plugin = layout_metadata.create_summary_metadata()
         self._summary(0, [{"tag": layout_metadata.CONFIG_SUMMARY_TAG, "metadata": plugin, "tensor": tensor}])
 
-    def graph(self, architecture: Architecture) -> None:
+    def graph(self, problem: Problem) -> None:
+        """A stack of dense layers is drawn layer by layer, and any other module as one node with its parameters."""
         graph = graph_pb2.GraphDef(versions={"producer": 22})
 
         def node(name: str, operation: str, shape: Sequence[int], *inputs: str) -> str:
@@ -107,14 +110,18 @@ class EventFile:
             graph.node.add(name=name, op=operation, input=inputs, attr={"_output_shapes": shapes})
             return name
 
-        a = node("input", "Input", (-1, architecture.sizes[0]))
-        for k, layer in enumerate(architecture.layers, 2):
+        a, shape = node("input", "Input", (-1, *problem.training.x.shape[1:])), (-1, *problem.training.y.shape[1:])
+        for k, layer in enumerate(problem.architecture.layers if problem.architecture else (), 2):
             parameters = [node(f"layer_{k}/weights", "Parameter", (layer.outputs, layer.inputs))]
             if layer.has_bias:
                 parameters.append(node(f"layer_{k}/thresholds", "Parameter", (layer.outputs,)))
             s = node(f"layer_{k}/sum", "Linear", (-1, layer.outputs), a, *parameters)
             a = node(f"layer_{k}/activation", layer.activation.name, (-1, layer.outputs), s)
-        node("output", "Output", (-1, architecture.sizes[-1]), a)
+        if problem.module and not problem.architecture:
+            named = problem.module.parameters.items()
+            parameters = [node(f"parameters/{name.replace('.', '/')}", "Parameter", part.shape) for name, part in named]
+            a = node("forward", type(problem.module.module).__name__, shape, a, *parameters)
+        node("output", "Output", shape, a)
         self._write(0, graph_def=graph.SerializeToString())
 
     def hyperparameters(self, settings: Mapping[str, Any]) -> None:

@@ -36,7 +36,7 @@ def explain(
     Line(symbol='δ_1^(2)', numbers='(0.5 − 1) · 0.5 · (1 − 0.5)', delta=-0.125, autograd=-0.125)
     """
     network = inspect(net)
-    architecture, weights = network.architecture, network.read()
+    architecture, weights = network.plain_architecture, network.read()
     network.require_plain("explain follows the delta rule, which", remedy="")
     if architecture.weight_count > MOST_WEIGHTS:
         raise ValueError(

@@ -40,7 +40,7 @@ def _log_run(
     folder: Path, results: Results, number: int, rows: pd.DataFrame, curves: dict, facts: dict[str, Any]
 ) -> None:
     setting, epochs = results.grid.settings[number], results.grid.curve_epochs
-    settings = describe(setting.problem.architecture, setting.config, setting.problem.rows)
+    settings = describe(setting.problem, setting.config)
     if "#" in setting.labels["activation"]:  # only its number tells it from another of that name
         settings["activation"] = setting.labels["activation"]
     finals = {name: rows[name].median() for name in ("loss", "validation_loss", "accuracy", "r2") if name in rows}

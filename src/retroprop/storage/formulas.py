@@ -7,7 +7,7 @@ from typing import Any
 
 from retroprop.formulas.activations import ACTIVATIONS, Activation, leaky_relu
 from retroprop.formulas.catalogue import name_of
-from retroprop.formulas.losses import LOSSES, Loss, huber
+from retroprop.formulas.losses import LOSSES, Loss, Objective, huber
 from retroprop.formulas.schedules import Schedule
 from retroprop.formulas.step import Step, perceptron_loss, step_activation
 from retroprop.formulas.updates import UPDATE_RULES, UpdateRule, adam
@@ -22,13 +22,15 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
 }
 # The one family of each kind that takes arguments.
 _FACTORIES: dict[str, Callable] = {"activation": leaky_relu, "loss": huber, "optimizer": adam, "schedule": Schedule}
-_KINDS = {Activation: "activation", Loss: "loss", UpdateRule: "optimizer", Search: "optimizer"}
+_KINDS = {Activation: "activation", Loss: "loss", Objective: "loss", UpdateRule: "optimizer", Search: "optimizer"}
 
 
 def reference(formula: Any) -> dict[str, Any]:
     kind, name = _kind_and_name(formula)
     if isinstance(formula, Schedule):
         return {"kind": kind, "arguments": list(asdict(formula).values())}
+    if isinstance(formula, Objective):
+        return {"kind": kind, "own": name}
     if _BUILT_IN[kind].get(name) == formula:
         return {"kind": kind, "built_in": name}
     function = _function_of(formula)
@@ -52,7 +54,8 @@ def resolve(stored: dict[str, Any], own: Iterable[Any]) -> Any:
         return (step_activation if kind == "activation" else perceptron_loss)(Step(**stored["step"]))
     if "arguments" in stored:
         return _FACTORIES[kind](*stored["arguments"])
-    for formula in own:
+    for given in own:
+        formula = Objective(given) if kind == "loss" and callable(given) else given
         if _kind_and_name(formula) == (kind, stored["own"]):
             return formula
     raise MissingFormula(f"it uses your own {kind} {stored['own']!r}; pass that in: rp.load(path, formulas=[...])")

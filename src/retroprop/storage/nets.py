@@ -1,6 +1,7 @@
 """Nets and ensembles, to and from a header and tensors."""
 
 from collections.abc import Sequence
+from itertools import chain, count
 from typing import Any
 
 import torch
@@ -10,9 +11,11 @@ from retroprop.networks.architecture import Architecture, Layer
 from retroprop.networks.building import build
 from retroprop.networks.ensemble import Ensemble
 from retroprop.networks.inspection import inspect
+from retroprop.networks.preserving import copy_of
 from retroprop.networks.step_network import StepNetwork
 from retroprop.storage.container import Tensors
 from retroprop.storage.formulas import check_distinct, reference, resolve
+from retroprop.storage.modules import pack_module, unpack_module, with_state
 
 
 def pack_net(net: nn.Module, tensors: Tensors, prefix: str = "") -> dict[str, Any]:
@@ -22,9 +25,9 @@ def pack_net(net: nn.Module, tensors: Tensors, prefix: str = "") -> dict[str, An
         check_distinct(f for member in net.modules() for f in getattr(member, "activations", ()))
         return {"members": [pack_net(member, tensors, f"{prefix}members.{k}.") for k, member in enumerate(net.members)]}
     network = inspect(net)
-    if network.special:
-        raise ValueError(f"a saved file holds no code, so it cannot hold {network.special}")
-    architecture = network.architecture
+    if network.obstacle:
+        return pack_module(net, tensors, prefix)
+    architecture = network.plain_architecture
     check_distinct(layer.activation for layer in architecture.layers)
     for k, (weight, bias, _) in enumerate(architecture.with_weights(network.read())):
         tensors[f"{prefix}layers.{k}.weight"] = weight
@@ -36,9 +39,21 @@ def pack_net(net: nn.Module, tensors: Tensors, prefix: str = "") -> dict[str, An
     return {"layers": layers, "seed": getattr(net, "seed", None), "step_network": isinstance(net, StepNetwork)}
 
 
-def unpack_net(header: dict[str, Any], tensors: Tensors, own: Sequence[Any], prefix: str = "") -> nn.Module:
+def unpack_net(
+    header: dict[str, Any], tensors: Tensors, own: Sequence[Any], prefix: str = "", module: nn.Module | None = None
+) -> nn.Module:
+    """With a `module`, the weights go into it. An ensemble of a user's modules takes one, and copies it."""
+    if "module" in header:
+        return unpack_module(header, tensors, module, prefix)
+    if module is not None and "members" not in header:
+        stored = unpack_net(header, tensors, own, prefix).parameters()
+        names = chain(module.state_dict(), (f"parameter {k}" for k in count()))
+        return with_state(module, {name: part.detach() for part, name in zip(stored, names, strict=False)})
     if "members" in header:
-        members = [unpack_net(part, tensors, own, f"{prefix}members.{k}.") for k, part in enumerate(header["members"])]
+        members = [
+            unpack_net(part, tensors, own, f"{prefix}members.{k}.", None if module is None else copy_of(module))
+            for k, part in enumerate(header["members"])
+        ]
         return Ensemble(members, tensors[f"{prefix}shares"].tolist())
     layers: list[Layer] = []
     parameters = []

@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import nn
 
 from retroprop.storage.container import Tensors
 from retroprop.storage.formulas import reference, resolve
@@ -43,7 +44,7 @@ def pack_run(run: Run, tensors: Tensors) -> dict[str, Any]:
     }
 
 
-def unpack_run(header: dict[str, Any], tensors: Tensors, own: Sequence[Any]) -> Run:
+def unpack_run(header: dict[str, Any], tensors: Tensors, own: Sequence[Any], module: nn.Module | None) -> Run:
     stored = header["recipe"]
     recipe = Config(**stored | {name: resolve(stored[name], own) for name in _FORMULAS if stored[name]})
     if header["version"] == 1:
@@ -55,7 +56,7 @@ def unpack_run(header: dict[str, Any], tensors: Tensors, own: Sequence[Any]) -> 
     facts = {name: header[name] for name in _FACTS}
     facts |= {name: tensors[f"run.{name}"].numpy() for name in _CURVES if f"run.{name}" in tensors}
     return Run(
-        unpack_net(header["net"], tensors, own),
+        unpack_net(header["net"], tensors, own, module=module),
         recipe,
         header["status"],
         audit=dict(header["audit"]),

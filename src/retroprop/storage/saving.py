@@ -34,10 +34,11 @@ def save(thing: Any, path: str | Path) -> None:
 
 
 @torch.inference_mode(False)
-def load(path: str | Path, *, formulas: Sequence[Any] = ()) -> Any:
+def load(path: str | Path, *, formulas: Sequence[Any] = (), module: nn.Module | None = None) -> Any:
     """Reads what `save` wrote, onto the CPU. An `nn.Sequential` comes back as the equal `MLP`.
 
-    A file holds no code, so any activation, loss, update rule or schedule of your own goes in `formulas`.
+    A file holds no code, so any activation, loss, update rule or schedule of your own goes in `formulas`. For a
+    module of your own, pass one as `module`: it takes the saved weights.
     """
     header, tensors = container.read(path)
     try:
@@ -46,9 +47,9 @@ def load(path: str | Path, *, formulas: Sequence[Any] = ()) -> Any:
 
             return unpack_estimator(header, tensors, formulas)
         return (
-            unpack_run(header, tensors, formulas)
+            unpack_run(header, tensors, formulas, module)
             if header["kind"] == "run"
-            else unpack_net(header["net"], tensors, formulas)
+            else unpack_net(header["net"], tensors, formulas, module=module)
         )
     except MissingFormula as error:
         raise ValueError(f"cannot load {str(path)!r}: {error}") from None

@@ -10,8 +10,9 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from retroprop.api.sweep_options import Shape, make_grid
+from retroprop.api.sweep_options import make_grid
 from retroprop.api.sweep_result import SweepResult
+from retroprop.api.sweep_shapes import Shape
 from retroprop.api.sweeping import run_sweep
 from retroprop.networks.architecture import Architecture
 from retroprop.networks.building import build
@@ -109,9 +110,9 @@ class Contest:
             total += answers[best]
         return counts
 
-    def _widened(self, net: Layered, candidate: Candidate, width: int) -> Layered:
+    def _widened(self, net: Any, candidate: Candidate, width: int) -> Layered:
         """The same net without its padding, and with weights of 0 on any ramps that it did not see."""
-        architecture, used = inspect(net).architecture, self.parsed.encoding.width_with(candidate.ramps)
+        architecture, used = inspect(net).plain_architecture, self.parsed.encoding.width_with(candidate.ramps)
         first, *rest = (parameter.detach() for parameter in net.parameters())
         first = functional.pad(first[:, :used], (0, width - used))
         layers = (replace(architecture.layers[0], inputs=width), *architecture.layers[1:])

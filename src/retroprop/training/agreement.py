@@ -14,7 +14,7 @@ from retroprop.training.trainer import Trainer
 
 def sample_of(problem: Problem) -> np.ndarray | slice:
     """Rows to sample the gradient on: all of them, or a random 4,096, and for a wide net as few as 256."""
-    most = min(4096, max(256, 2**25 // problem.architecture.weight_count))
+    most = 256 if problem.module else min(4096, max(256, 2**25 // problem.weight_count))
     return slice(None) if problem.rows <= most else np.random.default_rng(0).choice(problem.rows, most, replace=False)
 
 
@@ -59,7 +59,7 @@ class Gaps(Observer):
 
     def observe(self) -> None:
         first, second = self.by_delta, self.by_autograd
-        alike = first.problem.architecture == second.problem.architecture and not first.problem.masks
+        alike = first.problem.architecture == second.problem.architecture and not first.problem.module
         replayed = [engine_gap(first, second)] if alike else [engine_gap(first), engine_gap(second)]
         # A replay of NaN tells nothing, and loses.
         self.gradients[first.run.epochs] = max(formulas_gap(first), *replayed)

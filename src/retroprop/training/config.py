@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from retroprop.formulas.losses import LOSSES, SQUARED, Loss
+from retroprop.formulas.losses import LOSSES, SQUARED, Loss, Objective
 from retroprop.formulas.schedules import Schedule
 from retroprop.formulas.updates import SGD, UPDATE_RULES, UpdateRule, sgd_for
 from retroprop.networks.architecture import Architecture
@@ -30,7 +30,7 @@ class Config:
 
     method: str = "delta"
     optimizer: UpdateRule | Search = SGD
-    loss: Loss = SQUARED
+    loss: Loss | Objective = SQUARED
     lr: float = SGD.lr
     momentum: float = 0.0
     weight_decay: float = 0.0
@@ -71,7 +71,7 @@ class Config:
 
     @classmethod
     def of(
-        cls, architecture: Architecture, options: dict[str, Any], earlier: "Config | None" = None, done: int = 0
+        cls, architecture: Architecture | None, options: dict[str, Any], earlier: "Config | None" = None, done: int = 0
     ) -> "Config":
         """The config for these options. The rest are the defaults, or come from an `earlier` run of `done` epochs."""
         check_option_names(options, [field.name for field in fields(cls)])
@@ -126,11 +126,11 @@ class Config:
 _NONE_IS_DEFAULT = ("lr", "loss", "optimizer", "epochs")
 
 
-def _defaults(architecture: Architecture, optimizer: UpdateRule | Search) -> dict[str, Any]:
+def _defaults(architecture: Architecture | None, optimizer: UpdateRule | Search) -> dict[str, Any]:
     defaults: dict[str, Any] = {"lr": optimizer.lr, "batch_size": None if optimizer.full_batch else 1}
     if optimizer.name == "nesterov":
         defaults["momentum"] = 0.9
-    return defaults | (perceptron.options_for(optimizer) if architecture.step else {})
+    return defaults | (perceptron.options_for(optimizer) if architecture and architecture.step else {})
 
 
 def find_optimizer(choice: Any) -> UpdateRule | Search:
@@ -144,9 +144,15 @@ def find_optimizer(choice: Any) -> UpdateRule | Search:
         raise ValueError(str(error).replace(", or an", f", {', '.join(SEARCHES)}, or an")) from None
 
 
-def find_loss(architecture: Architecture, choice: str | Loss | None) -> Loss:
-    if architecture.step:
+def find_loss(architecture: Architecture | None, choice: Any) -> Loss | Objective:
+    if architecture and architecture.step:
         return perceptron.loss_for(architecture, choice)
+    if isinstance(choice, type):
+        raise ValueError(f"loss={choice.__name__} is a class; pass {choice.__name__}()")
+    if callable(choice) or isinstance(choice, Objective):
+        return Objective(choice) if callable(choice) else choice
+    if not architecture:
+        return LOSSES.find(choice or SQUARED)
     loss, output = LOSSES.find(choice or SQUARED), architecture.output
     if loss.paired_with and output.name != "identity" and output != loss.paired_with:
         wanted = loss.paired_with.name

@@ -1,6 +1,7 @@
 """Checks the rows that a user brings, before any weight changes."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,14 +17,14 @@ _ROUNDING = 1e-6  # scaling to [0, 1] may land this far outside
 
 def checked_inputs(architecture: Architecture, x: Any, like: Tensor, name: str = "x") -> Tensor:
     """[rows, inputs], in the dtype and on the device of `like`."""
-    inputs, x = architecture.sizes[0], _numbers(x, like, name)
+    inputs, x = architecture.sizes[0], numbers(x, like, name)
     if x.numel() == 0:
         raise ValueError(f"{name} is empty: it has shape {tuple(x.shape)}, and needs at least one row")
     if x.ndim < 2 and (inputs == 1 or x.numel() == inputs):
         x = x.reshape(-1, inputs)
     if x.ndim != 2 or x.shape[1] != inputs:
         raise ValueError(f"{name} has shape {tuple(x.shape)}, but this net's {inputs} inputs need (rows, {inputs})")
-    _check_finite(x, name)
+    check_finite(x, name)
     return x.contiguous()
 
 
@@ -32,12 +33,12 @@ def checked_examples(
 ) -> Examples:
     """The inputs, and their targets as [rows, outputs]. Nothing is ever broadcast."""
     outputs, x_name, y_name = architecture.sizes[-1], f"{prefix}x", f"{prefix}y"
-    x, y = checked_inputs(architecture, x, like, x_name), _numbers(y, like, y_name)
-    _check_finite(y, y_name)
+    x, y = checked_inputs(architecture, x, like, x_name), numbers(y, like, y_name)
+    check_finite(y, y_name)
     if y.ndim < 2 and (outputs == 1 or (len(x) == 1 and y.numel() == outputs)):
         y = y.reshape(-1, outputs)
     elif y.shape in ((len(x),), (len(x), 1)) and (loss.paired_with or architecture.output).row_wise:
-        y = _one_hot(y.flatten(), outputs, y_name)
+        y = one_hot(y.flatten(), outputs, y_name)
     if y.ndim != 2 or y.shape[1] != outputs:
         raise ValueError(
             f"{y_name} has shape {tuple(y.shape)}, but this net's {outputs} outputs need (rows, {outputs})"
@@ -45,7 +46,7 @@ def checked_examples(
     if len(x) != len(y):
         raise ValueError(f"{x_name} has {len(x)} rows and {y_name} has {len(y)}: their shapes must match")
     if not loss.built_in:
-        _check_terms(loss, y[:2])
+        check_terms(loss, y[:2])
     return Examples(x, y.contiguous())
 
 
@@ -59,28 +60,36 @@ def check_reachable(architecture: Architecture, loss: Loss, y: Tensor, name: str
                 f"{step.true:g} or {step.false:g}; pass coding=(true, false) to rp.Perceptron"
             )
         return
-    least, most = (bound.item() for bound in torch.aminmax(y))
     output = architecture.output
-    for (low, high), who, remedy in (
+    check_target_bounds(
+        y,
+        name,
         (loss.target_bounds, f"loss={loss.name!r} takes", "code the classes as 0 and 1"),
         (output.bounds, f"a {output.name} output reaches", "scale the targets, or use output='identity'"),
-    ):
+    )
+
+
+def check_target_bounds(y: Tensor, name: str, *limits: tuple[tuple[float, float], str, str]) -> None:
+    """Each limit is the bounds, who sets them, and the remedy."""
+    least, most = (bound.item() for bound in torch.aminmax(y))
+    for (low, high), who, remedy in limits:
         if least < low - _ROUNDING or most > high + _ROUNDING:
             stray_target = least if least < low - _ROUNDING else most
             raise ValueError(f"{name} holds the target {stray_target:g}, but {who} only {low:g} to {high:g}; {remedy}")
 
 
-def checked_data(architecture: Architecture, loss: Loss, x: Any, y: Any, validation: Any, like: Tensor) -> Data:
-    """Rows to train on, and perhaps to validate on."""
+def reachable_examples(architecture: Architecture, loss: Loss, like: Tensor, x: Any, y: Any, prefix: str) -> Examples:
+    examples = checked_examples(architecture, loss, x, y, like, prefix)
+    check_reachable(architecture, loss, examples.y, f"{prefix}y")
+    return examples
+
+
+def checked_data(checked: Callable[[Any, Any, str], Examples], x: Any, y: Any, validation: Any) -> Data:
+    """Rows to train on, and perhaps to validate on. Each table goes through checked(x, y, the prefix of its name)."""
     if validation is not None and not (isinstance(validation, tuple | list) and len(validation) == 2):
         raise ValueError("validation is a pair: (x, y)")
-
-    def checked(prefix: str, x: Any, y: Any) -> Examples:
-        examples = checked_examples(architecture, loss, x, y, like, prefix)
-        check_reachable(architecture, loss, examples.y, f"{prefix}y")
-        return examples
-
-    return Data(checked("", x, y), None if validation is None else checked("the validation ", *validation))
+    training, held_out = checked(x, y, ""), validation and checked(validation[0], validation[1], "the validation ")
+    return Data(training, held_out)
 
 
 def checked_row_weights(weights: Any, rows: int, per_member: bool = False, name: str = "row_weights") -> Tensor | None:
@@ -92,7 +101,7 @@ def checked_row_weights(weights: Any, rows: int, per_member: bool = False, name:
         weights = weights.reshape(1, rows)
     elif not (per_member and weights.ndim == 2 and weights.shape[1] == rows):
         raise ValueError(f"{name} has shape {tuple(weights.shape)}, but there are {rows} rows")
-    _check_finite(weights.T, name)
+    check_finite(weights.T, name)
     if (weights < 0).any():
         raise ValueError(f"{name} holds {weights.min().item():g}; a weight cannot be negative")
     if not weights.any(-1).all():
@@ -100,14 +109,14 @@ def checked_row_weights(weights: Any, rows: int, per_member: bool = False, name:
     return weights
 
 
-def _numbers(values: Any, like: Tensor, name: str) -> Tensor:
+def numbers(values: Any, like: Tensor, name: str) -> Tensor:
     if values is None:
         raise ValueError(f"{name} is None; it must be numbers")
     tensor = as_tensor(values, like.dtype, like.device, name).detach()
     return tensor.clone() if tensor.is_inference() else tensor  # autograd cannot record an inference tensor
 
 
-def _check_finite(values: Tensor, name: str) -> None:
+def check_finite(values: Tensor, name: str) -> None:
     if math.isfinite(values.sum()) or values.isfinite().all():  # the sum is far quicker, but may overflow
         return
     place = (~values.isfinite()).nonzero()[0].tolist()
@@ -116,13 +125,13 @@ def _check_finite(values: Tensor, name: str) -> None:
     raise ValueError(f"{name} holds {what} at {where or 'its only entry'}; every value must be finite")
 
 
-def _one_hot(labels: Tensor, classes: int, name: str) -> Tensor:
+def one_hot(labels: Tensor, classes: int, name: str) -> Tensor:
     if ((labels != labels.round()) | (labels < 0) | (labels >= classes)).any():
         raise ValueError(f"{name} must be class numbers from 0 to {classes - 1}, or have shape (rows, {classes})")
     return labels.new_zeros(len(labels), classes).scatter_(1, labels.long()[:, None], 1.0)
 
 
-def _check_terms(loss: Loss, y: Tensor) -> None:
+def check_terms(loss: Loss, y: Tensor) -> None:
     shape = getattr(loss.value(y.clone(), y), "shape", None)
     if shape != y.shape:
         raise ValueError(

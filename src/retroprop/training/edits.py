@@ -7,8 +7,8 @@ import torch
 
 from retroprop.networks.architecture import unflatten
 from retroprop.networks.inspection import Network, inspect
-from retroprop.training import step
 from retroprop.training.engines.compiled.engine import CompiledEngine
+from retroprop.training.own_code import own_code
 from retroprop.training.problem import Data
 from retroprop.training.state import CONVERGED, DIVERGED, RUNNING, STOPPED, State
 from retroprop.training.trainer import Trainer
@@ -30,7 +30,7 @@ class Edits:
     def _own_formulas(self) -> str:
         """The eager engine calls the formulas themselves, so it needs no telling."""
         loop = self.trainer.loop
-        return step.own_formulas(loop.problem) if loop and isinstance(loop.engine, CompiledEngine) else ""
+        return own_code(loop.problem) if loop and isinstance(loop.engine, CompiledEngine) else ""
 
     def _measure(self) -> dict[str, float]:
         self.adopt()
@@ -49,6 +49,11 @@ class Edits:
             or _parameters(network) != self._parameters
             or digests != trainer.digests
             or not _same_rows(data, trainer.data)
+            or (
+                isinstance(trainer.loop and trainer.loop.engine, CompiledEngine)
+                and network.obstacle
+                and any(network.hooks())
+            )
             or self._own_formulas() != self._formulas
         )
         # A change to rows that the engine reads in place goes unseen, so a reached target is always checked again.
@@ -111,9 +116,24 @@ class Edits:
 
 def _form(network: Network) -> tuple:
     """All that the net's outputs depend on, but for its weights."""
-    layers = [(layer.inputs, layer.outputs, layer.activation) for layer in network.architecture.layers]
-    masks = {place: mask.cpu().numpy().tobytes() for place, mask in network.masks.items()}
-    return layers, list(network.parameters), network.dtype, network.device, network.obstacle, masks
+    layers = network.architecture.layers if network.architecture else ()
+    parts = [type(part) for part in network.module.modules()] if network.obstacle else []
+    masks = (
+        [mask.cpu().numpy().tobytes() for name, mask in network.module.named_buffers() if name.endswith("_mask")]
+        if network.obstacle
+        else []
+    )
+    sizes = [(layer.inputs, layer.outputs, layer.activation) for layer in layers]
+    return (
+        sizes,
+        parts,
+        masks,
+        list(network.parameters),
+        network.shapes,
+        network.dtype,
+        network.device,
+        network.obstacle,
+    )
 
 
 def _parameters(network: Network) -> list[tuple[int, bool]]:
@@ -127,6 +147,8 @@ def _same_rows(first: Data, second: Data) -> bool:
     for a, b in zip(ours, theirs, strict=True):
         if a is None or b is None:
             return a is b
+        if not a.is_floating_point():  # an engine may hold its own copy
+            return False
         if a.shape != b.shape or (a.data_ptr() != b.data_ptr() and not torch.equal(a, b)):
             return False
     return True
@@ -145,4 +167,4 @@ def _carry_progress(before: State, after: State, old: Network, new: Network) -> 
 
 def _by_parameter(state: State, network: Network) -> dict[str, torch.Tensor]:
     names = (name.removesuffix("_orig") for name in network.parameters)  # pruning renames a parameter
-    return dict(zip(names, unflatten(state.optimizer_state, network.shapes), strict=True))
+    return dict(zip(names, unflatten(state.optimizer_state, network.shapes), strict=False))

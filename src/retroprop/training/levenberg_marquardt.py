@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from retroprop.backprop import ways
+from retroprop.backprop.modules import Noise
 from retroprop.backprop.rows import JACOBIANS
 from retroprop.formulas.losses import SQUARED
 from retroprop.formulas.updates import Settings
 from retroprop.networks.inspection import Network
-from retroprop.training import step
 from retroprop.training.engines.eager import EagerEngine
 from retroprop.training.problem import Problem, Search
 
@@ -30,7 +30,7 @@ class LevenbergMarquardt(Search):
             raise ValueError(f"optimizer='lm' lowers the squared loss only, not {loss.name!r}")
         if problem.batch_rows < problem.rows:
             raise ValueError("optimizer='lm' works on the full batch; leave batch_size out")
-        if (count := problem.architecture.weight_count) > MOST_WEIGHTS:
+        if (count := problem.weight_count) > MOST_WEIGHTS:
             raise ValueError(
                 f"optimizer='lm' takes nets of up to {MOST_WEIGHTS:,} weights, and this one has {count:,}; "
                 "try optimizer='adam'"
@@ -54,19 +54,21 @@ class _Engine(EagerEngine):
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        self.name, count = "lm", problem.architecture.weight_count
+        self.name, count = "lm", problem.weight_count
         places = torch.arange(count, device=problem.device)
         self._moving = places if self.trains is None else places[self.trains]
         self._identity = torch.eye(len(self._moving), dtype=torch.float64, device=problem.device)
-        self._micro_rows = max(1, _JACOBIAN_ENTRIES // (count * problem.architecture.sizes[-1]))
+        self._micro_rows = max(1, _JACOBIAN_ENTRIES // (count * problem.layers.sizes[-1]))
 
-    def train_batch(self, rows: Tensor, row_weights: Tensor | None, settings: Settings) -> tuple[Tensor, bool]:
-        problem, layers = self.problem, self.problem.architecture.with_parameters(self.parameters)
+    def train_batch(
+        self, rows: Tensor, row_weights: Tensor | None, settings: Settings, noise: Noise
+    ) -> tuple[Tensor, bool]:
+        problem, layers = self.problem, self.problem.layers.with_parameters(self.parameters)
         products: Any = 0
         loss: Any = 0
         for x, y, weights in self.micro_batches(rows, row_weights, self._micro_rows):
             a, jacobian = JACOBIANS[problem.config.method](layers, x)
-            loss = loss + step.summed_loss(problem, a, a, y, weights).double()
+            loss = loss + SQUARED.summed(a, a, y, weights).double()
             system = torch.cat([p.reshape(y.numel(), -1) for p in (*compress(jacobian, problem.trainable), y - a)], 1)
             system = system.double()
             if weights is not None:

@@ -1,8 +1,7 @@
 """A net's loss and score on all the rows of a table."""
 
-from collections.abc import Callable
-from contextlib import suppress
-from functools import cache
+from contextlib import nullcontext, suppress
+from functools import cache, partial
 from typing import NamedTuple
 
 import numpy as np
@@ -10,13 +9,16 @@ import torch
 from torch import Tensor
 
 from retroprop.compiler.graph import NotCompilable
+from retroprop.formulas.losses import SIGMOID_OBJECTIVES, Objective
+from retroprop.layers.reductions import first_largest
+from retroprop.networks.preserving import preserved
 from retroprop.training import step
 from retroprop.training.engines.compiled.launching import building
 from retroprop.training.engines.compiled.totals import CompiledTotals
 from retroprop.training.engines.eager import summed
 from retroprop.training.perceptron import ties
 from retroprop.training.problem import Examples, Problem
-from retroprop.training.replay import TOLERANCE, gap_beyond_rounding, noise_like
+from retroprop.training.replay import TOLERANCE, gap_beyond_rounding, like_the_whole, livelier
 from retroprop.training.state import State
 
 NO_FINITE_VALIDATION_LOSS = (
@@ -24,6 +26,7 @@ NO_FINITE_VALIDATION_LOSS = (
     "the validation rows, such as a code for a missing one"
 )
 _TRIAL_ROWS = 300
+_CLASS_OBJECTIVES = ("CrossEntropyLoss", "NLLLoss", "cross_entropy", "nll_loss")
 
 
 class Scoring(NamedTuple):
@@ -31,36 +34,47 @@ class Scoring(NamedTuple):
 
     coding: tuple[float, float] | None = None  # the (false, true) of classes
     one_class_a_row: bool = False
+    takes_logits: bool = False
 
     @classmethod
-    def of(cls, problem: Problem) -> "Scoring":
-        output, y = problem.architecture.step, problem.training.y.cpu().numpy()
+    def of(cls, problem: Problem) -> "Scoring | None":
+        """None under a user's loss function whose targets may mean anything."""
+        output, y, loss = problem.step, problem.training.y.cpu().numpy(), problem.config.loss
+        if isinstance(loss, Objective) and not loss.compares_entries:
+            return (
+                cls((0.0, 1.0), True)
+                if loss.name in _CLASS_OBJECTIVES and y.ndim == 1 + (y.dtype.kind == "f")
+                else None
+            )
         for false, true in [(output.false, output.true)] if output else [(0.0, 1.0), (-1.0, 1.0)]:
             if ((y == false) | (y == true)).all():
-                return cls((false, true), y.shape[1] > 1 and not output and bool(((y == true).sum(1) == 1).all()))
-        return cls()
+                one_a_row = y.ndim > 1 and y.shape[-1] > 1 and not output and bool(((y == true).sum(-1) == 1).all())
+                return cls((false, true), one_a_row, isinstance(loss, Objective) and loss.name in SIGMOID_OBJECTIVES)
+        return None if isinstance(loss, Objective) and loss.name in SIGMOID_OBJECTIVES else cls()
 
     @property
     def name(self) -> str:
         return "r2" if self.coding is None else "accuracy"
 
-    def terms(self, a: Tensor, y: Tensor, places: Tensor) -> Tensor:
-        """[rows, outputs] of squared misses, or [rows, 1] of 1 for a right row. `places` counts the outputs."""
+    def terms(self, a: Tensor, y: Tensor) -> Tensor:
+        """[rows, outputs] of squared misses, or [rows, 1] of 1 for a right row."""
         if self.coding is None:
-            return (a - y) ** 2
-        if not self.one_class_a_row:
-            return ((a > sum(self.coding) / 2) == (y == self.coding[1])).to(a.dtype).amin(-1, keepdim=True)
-        chosen, wanted = (
-            torch.where(v == v.amax(-1, keepdim=True), places, torch.inf).amin(-1, keepdim=True) for v in (a, y)
-        )
-        return (chosen == wanted).to(a.dtype)
+            return ((a - y) ** 2).reshape(len(a), -1)
+        if self.one_class_a_row:
+            chosen = first_largest(a, -1)[1]
+            right = chosen == (first_largest(y, -1)[1] if y.shape == a.shape else y.unsqueeze(-1))
+        else:
+            right = (a > (0 if self.takes_logits else sum(self.coding) / 2)) == (y == self.coding[1])
+        return right.to(a.dtype).reshape(len(a), -1).amin(-1, keepdim=True)
 
     def score(self, totals: np.ndarray, y: Tensor, row_weights: Tensor | None) -> np.ndarray:
         """From each member's totals of `terms`."""
         counted = np.ones((1, len(y)), bool) if row_weights is None else (row_weights >= 0).cpu().numpy()
         if self.coding is not None:
             return totals[:, 0] / counted.sum(1)
-        spreads = np.broadcast_to(_spreads(y.cpu().numpy().astype(np.float64), counted), totals.shape)
+        spreads = np.broadcast_to(
+            _spreads(y.cpu().numpy().astype(np.float64).reshape(len(y), -1), counted), totals.shape
+        )
         varies = spreads > 0  # an output whose target never changes has no R²
         with np.errstate(all="ignore"):
             return np.where(varies, 1 - totals / spreads, 0).sum(1) / varies.sum(1)
@@ -105,39 +119,43 @@ def _totals(
     row_weights: Tensor | None,
 ) -> np.ndarray:
     """[members, the summed loss and then the summed terms of the score]"""
-    function = _totals_of_rows(problem, scoring)
+    function = partial(_totals_of_rows, scoring)
 
     def in_eager_torch(weights: Tensor, examples: Examples, row_weights: Tensor | None) -> np.ndarray:
         return summed(problem, lambda *given: step.flat(function(*given)), weights, examples, row_weights).numpy()
 
     def trial_gap() -> float:
-        members = min(len(weights), 3)
+        members, count = min(len(weights), 3), like_the_whole(problem, len(examples.x), _TRIAL_ROWS)
         rows = (
-            Examples(*(part[:_TRIAL_ROWS] for part in examples)),
-            None if row_weights is None else row_weights[:members, :_TRIAL_ROWS],
+            Examples(*(part[:count] for part in examples)),
+            None if row_weights is None else row_weights[:members, :count],
         )
-        moved = weights[:members] + 0.01 * noise_like(weights[:members], 0)
+        moved = livelier(problem, weights[:members])
         found = list(compiled(moved, *rows).T)
-        return gap_beyond_rounding([found], lambda nudge: list(in_eager_torch(nudge(moved), *rows).T), problem.dtype)
+        with preserved(problem.module.module) if problem.module else nullcontext():
+            return gap_beyond_rounding(
+                [found], lambda nudge: list(in_eager_torch(nudge(moved), *rows).T), problem.dtype
+            )
 
     if engine in ("kernel", "compiled", "cuda"):
         with suppress(NotCompilable):
             with building:
-                compiled = CompiledTotals(problem, function, scoring, engine == "cuda", row_weights is not None)
+                compiled = CompiledTotals(
+                    problem, function, scoring, engine == "cuda", row_weights is not None, examples
+                )
                 compiled.program.require_agreement(trial_gap, TOLERANCE[problem.dtype])
             return compiled(weights, examples, row_weights)
-    return in_eager_torch(weights, examples, row_weights)
+    with building if problem.module and problem.population else nullcontext():  # the blocks share that module
+        return in_eager_torch(weights, examples, row_weights)
 
 
-def _totals_of_rows(problem: Problem, scoring: Scoring | None) -> Callable[..., list[Tensor]]:
-    output, paired = problem.architecture.output, problem.config.loss.paired_with
-    places = torch.arange(problem.architecture.sizes[-1], dtype=problem.dtype, device=problem.device)
-
-    def totals(s: Tensor, a: Tensor, y: Tensor, row_weights: Tensor | None) -> list[Tensor]:
-        loss = step.summed_loss(problem, s, a, y, row_weights)
-        if scoring is None:
-            return [loss]
-        terms = scoring.terms(paired.value(a) if paired and paired != output else a, y, places.to(a.device))
-        return [loss, (terms if row_weights is None else torch.where(row_weights.unsqueeze(-1) >= 0, terms, 0)).sum(0)]
-
-    return totals
+def _totals_of_rows(
+    scoring: Scoring | None, found: step.Evaluation, y: Tensor, row_weights: Tensor | None
+) -> list[Tensor]:
+    if scoring is None:
+        return [found.loss]
+    terms = scoring.terms(found.outputs, y)
+    return [
+        found.loss,
+        (terms if row_weights is None else torch.where(row_weights.unsqueeze(-1) >= 0, terms, 0)).sum(0),
+    ]

@@ -1,7 +1,8 @@
 """What all members of a population share: the shape of the net, the config and the rows."""
 
+import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -9,6 +10,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from retroprop.formulas.losses import Objective
+from retroprop.formulas.step import Step
 from retroprop.formulas.updates import UpdateRule
 from retroprop.networks.architecture import Architecture
 from retroprop.networks.inspection import Network
@@ -20,8 +23,8 @@ if TYPE_CHECKING:
 
 
 class Examples(NamedTuple):
-    x: Tensor  # [rows, inputs]
-    y: Tensor  # [rows, outputs]
+    x: Tensor  # [rows, inputs], or any [rows, …] for a module that runs its own forward
+    y: Tensor  # [rows, outputs], likewise
 
 
 class Data(NamedTuple):
@@ -64,20 +67,24 @@ class Search(ABC):
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    architecture: Architecture
+    architecture: Architecture | None
     config: "Config"
     training: Examples
     validation: Examples | None = None
     population: bool = False  # whether the engine is laid out for many members, however many there are
     own_orders: bool = False  # whether each member has its own order of rows
     measure_every: int = 0  # epochs between measurements of the training loss, or 0 for none
-    masks: dict[int, Tensor] = field(default_factory=dict)  # of pruned parameters, by their place
     module: Network | None = None  # set if only the module's own forward can compute the net
 
     @classmethod
-    def of(cls, architecture: Architecture, config: "Config", data: Data, **more: object) -> "Problem":
+    def of(cls, architecture: Architecture | None, config: "Config", data: Data, **more: object) -> "Problem":
         if config.patience and not data.validates:
             raise ValueError("patience needs a validation set to watch: pass validation=(x, y)")
+        if isinstance(config.loss, Objective) and (data.row_weights is not None or data.held_out is not None):
+            raise ValueError(
+                f"{config.loss!r} gives one number for a whole batch, so rows cannot be weighted or masked; "
+                "use a named loss or an rp.Loss"
+            )
         validation = data.training if data.held_out is not None else data.validation
         problem = cls(architecture, config, data.training, validation, **more)  # type: ignore[arg-type]
         if isinstance(config.rule, Search):
@@ -93,20 +100,45 @@ class Problem:
         return self.config.batch_rows(self.rows)
 
     @property
+    def like(self) -> Tensor:
+        """It has the weights' dtype and device."""
+        return self.module.like if self.module else self.training.x
+
+    @property
     def dtype(self) -> torch.dtype:
-        return self.training.x.dtype
+        return self.like.dtype
 
     @property
     def device(self) -> torch.device:
-        return self.training.x.device
+        return self.like.device
+
+    @property
+    def layers(self) -> Architecture:
+        """Of a net that needs no module."""
+        assert self.architecture
+        return self.architecture
+
+    @property
+    def step(self) -> Step | None:
+        """A perceptron's."""
+        return self.architecture.step if self.architecture else None
 
     @property
     def shapes(self) -> list[tuple[int, ...]]:
-        return (self.module or self.architecture).shapes
+        return (self.module or self.layers).shapes
+
+    @cached_property
+    def trainable(self) -> list[bool]:
+        return (self.module or self.layers).trainable
+
+    @cached_property
+    def weight_count(self) -> int:
+        return sum(map(math.prod, self.shapes)) if self.module else self.layers.weight_count
 
     @property
-    def trainable(self) -> list[bool]:
-        return (self.module or self.architecture).trainable
+    def values_per_row(self) -> int:
+        """How many numbers a row makes on its way through the net, or a guess."""
+        return self.weight_count if self.module else sum(self.layers.sizes)
 
     @property
     def update_rule(self) -> UpdateRule:
@@ -131,7 +163,7 @@ class Problem:
 
     def starting_state(self, weights: Tensor, data: Data, settings: Counters, shuffle_seeds: object) -> State:
         """Each of the settings, and of the seeds, is one number or one for each member."""
-        members, like = len(weights), self.training.x
+        members, like = len(weights), self.like.detach()
         row_weights, validation_weights = data.row_weights, None
         training_rows, validation_total = self.rows, len(self.validation.x) if self.validation else 1
         if data.held_out is not None:

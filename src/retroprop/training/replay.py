@@ -3,7 +3,7 @@
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from dataclasses import replace
 from functools import partial
 from itertools import zip_longest
@@ -11,7 +11,9 @@ from itertools import zip_longest
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from retroprop.networks.preserving import preserved
 from retroprop.training.engines.base import Engine
 from retroprop.training.engines.eager import EagerEngine
 from retroprop.training.loop import Loop
@@ -33,7 +35,7 @@ def trial_gap(engine: Engine, state: State) -> float:
     """For new code, beside its own way in eager torch."""
     method, state = engine.problem.config.method, state.take(np.arange(min(len(state), 2 * engine.lanes)))
     lively = state.take(np.arange(len(state)))  # zero weights or a tiny rate would hide a fault
-    lively.weights += 0.01 * noise_like(state.weights, 0)
+    lively.weights = livelier(engine.problem, state.weights)
     lively.counters.lr[:] = state.counters.lr.clip(min=0.01)
     gap = replay_gap([engine], lively, method)
     return replay_gap([engine], state, method) if math.isnan(gap) else gap
@@ -91,12 +93,26 @@ def _nudges() -> Iterator[Nudge]:
     """They go both ways, so that one crosses any kink. The last rounds to exactly 0, which rprop takes as no sign."""
     for seed in range(1, _NUDGE_DIRECTIONS + 1):
         yield from (partial(_nudged, seed=seed, ulps=sign * _NUDGE_ULPS) for sign in (1, -1))
-    yield lambda tensor: torch.where(tensor.abs() < torch.finfo(tensor.dtype).eps, 0, tensor)
+    yield (
+        lambda tensor: (
+            torch.where(tensor.abs() < torch.finfo(tensor.dtype).eps, 0, tensor)
+            if tensor.is_floating_point()
+            else tensor
+        )
+    )
 
 
 def _nudged(tensor: Tensor, seed: int, ulps: int) -> Tensor:
+    if not tensor.is_floating_point():
+        return tensor
     sizes = tensor.abs() + tensor.abs().mean()
     return tensor + ulps * torch.finfo(tensor.dtype).eps * sizes * noise_like(tensor, seed)
+
+
+def livelier(problem: Problem, weights: Tensor) -> Tensor:
+    """With a little noise on all but a module's buffers, which may be masks or variances."""
+    count = sum(part.numel() for part in problem.module.parameters.values()) if problem.module else weights.shape[1]
+    return weights + 0.01 * functional.pad(noise_like(weights[:, :count], 0), (0, weights.shape[1] - count))
 
 
 def noise_like(weights: Tensor, seed: int) -> Tensor:
@@ -111,18 +127,34 @@ def _nudged_problem(problem: Problem, nudge: Nudge) -> Problem:
     rule = problem.update_rule
     nudged_rule = replace(rule, step=lambda w, g, *rest: rule.apply(w, nudge(g), *rest))
     problem = replace(problem, config=replace(problem.config, optimizer=nudged_rule))
-    if problem.architecture.step or not problem.config.loss.built_in:  # these may test a target for equality
+    if problem.step or not problem.config.loss.built_in:  # these may test a target for equality
         return problem
     return replace(problem, training=problem.training._replace(y=nudge(problem.training.y)))
 
 
 def _sample(problem: Problem, state: State) -> tuple[np.ndarray, np.ndarray]:
     """Training rows for two batches and a short one, other ones in each epoch; and validation rows."""
-    draw, batch = np.random.default_rng(int(state.counters.epochs[0])), min(problem.batch_rows, _MOST_BATCH_ROWS)
-    rows = draw.choice(problem.rows, min(problem.rows, 2 * batch + batch // 2 + 1), replace=False)
+    draw, batch = np.random.default_rng(int(state.counters.epochs[0])), _batch_rows(problem)
+    rows = draw.choice(problem.rows, like_the_whole(problem, problem.rows, 2 * batch + batch // 2 + 1), replace=False)
     if state.row_weights is not None and (heaviest := int(state.row_weights[0].argmax())) not in rows:
         rows[0] = heaviest  # or there might be no update at all
-    return rows, np.arange(min(len(problem.validation.x), _MOST_VALIDATION_ROWS) if problem.validation else 0)
+    return rows, np.arange(
+        like_the_whole(problem, len(problem.validation.x), _MOST_VALIDATION_ROWS) if problem.validation else 0
+    )
+
+
+def like_the_whole(problem: Problem, rows: int, most: int) -> int:
+    """How many of a table's rows take the same code as all of them. A module's is written for each size of batch."""
+    return min(
+        rows,
+        (2 + 2 * (problem.batch_rows == 1)) * problem.batch_rows + rows % problem.batch_rows
+        if problem.module
+        else most,
+    )
+
+
+def _batch_rows(problem: Problem) -> int:
+    return problem.batch_rows if problem.module else min(problem.batch_rows, _MOST_BATCH_ROWS)
 
 
 def _restarted(state: State, rows: np.ndarray, validation_rows: np.ndarray) -> State:
@@ -137,7 +169,7 @@ def _restarted(state: State, rows: np.ndarray, validation_rows: np.ndarray) -> S
 
 
 def _on_rows(problem: Problem, rows: np.ndarray, validation_rows: np.ndarray) -> Problem:
-    batch_size = min(problem.batch_rows, _MOST_BATCH_ROWS)
+    batch_size = _batch_rows(problem)
     return replace(
         problem,
         config=replace(problem.config, schedule=None, batch_size=batch_size, shuffle=problem.shuffles),
@@ -170,13 +202,5 @@ def _tensors(problem: Problem, state: State, members: list[int]) -> Results:
 @contextmanager
 def _leaving_no_trace(problem: Problem) -> Iterator[None]:
     """A user's module keeps its weights and buffers, and each replay draws the random numbers that the run will."""
-    module = problem.module and problem.module.module
-    tensors = [*module.parameters(), *module.buffers()] if module else []
-    copies, stream = [tensor.detach().clone() for tensor in tensors], torch.get_rng_state()
-    try:
+    with preserved(problem.module.module) if problem.module else nullcontext(), torch.random.fork_rng([]):
         yield
-    finally:
-        if not torch.equal(stream, torch.get_rng_state()):
-            torch.set_rng_state(stream)
-        for tensor, copy in zip(tensors, copies, strict=True):
-            tensor.detach().copy_(copy)

@@ -61,6 +61,11 @@ class State:
         return Counters(*self.table.T)
 
     @property
+    def dropout_seeds(self) -> np.ndarray:
+        """The shuffle's seeds, folded into 32 bits."""
+        return (self.shuffle_seeds ^ self.shuffle_seeds >> 32).astype(np.int32)
+
+    @property
     def has_best(self) -> np.ndarray:
         """Whether a member ends with the weights of its `best_epoch`."""
         counters = self.counters

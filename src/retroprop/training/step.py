@@ -5,29 +5,47 @@ A row's weight is 0 or more, or MASKED.
 
 from collections.abc import Callable, Sequence
 from itertools import compress
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from retroprop.backprop import autograd, delta
-from retroprop.compiler.fingerprint import fingerprint
-from retroprop.formulas.updates import Settings, UpdateRule
-from retroprop.networks.architecture import Dense
+from retroprop.backprop import autograd, delta, modules
+from retroprop.backprop.modules import Noise
+from retroprop.formulas.losses import Loss
+from retroprop.formulas.updates import Settings
 from retroprop.training.problem import Problem
 
 
-def outputs(problem: Problem, parameters: Sequence[Tensor], x: Tensor) -> tuple[Tensor, Tensor]:
-    """The last layer's sums and outputs. A module that runs its own forward already holds the parameters."""
+class Evaluation(NamedTuple):
+    loss: Tensor  # summed over the rows
+    outputs: Any  # as probabilities, if the loss takes them as logits
+
+
+class Gradient(NamedTuple):
+    flat: Tensor  # summed over the rows, like the loss
+    loss: Tensor
+    moves: list[bool]  # for each parameter: False if it is frozen or, as in torch.optim, if the loss did not use it
+
+
+def evaluate(
+    problem: Problem,
+    parameters: Sequence[Tensor],
+    x: Tensor,
+    y: Tensor,
+    row_weights: Tensor | None,
+    simple: bool = False,
+) -> Evaluation:
+    """A module that runs its own forward already holds the parameters. `simple` is as in `backprop.modules`."""
+    loss = problem.config.loss
     if problem.module:
-        return autograd.module_forward(problem.module, problem.config.loss, x)
-    return autograd.forward(_layers(problem, parameters), x)
-
-
-def summed_loss(problem: Problem, s: Tensor, a: Tensor, y: Tensor, row_weights: Tensor | None) -> Tensor:
-    terms = problem.config.loss.reported_terms(s, a, y)
-    if row_weights is not None:
-        terms = torch.where(row_weights.unsqueeze(-1) > 0, row_weights.unsqueeze(-1) * terms, 0)
-    return terms.sum(0).sum()
+        return Evaluation(*modules.forward(problem.module, loss, x, y, row_weights, simple)[1:])
+    assert isinstance(loss, Loss)
+    s, a = autograd.forward(problem.layers.with_parameters(parameters), x)
+    takes_logits = loss.paired_with is not None and loss.paired_with != problem.layers.output
+    return Evaluation(
+        loss.summed(s, a, y, row_weights), loss.paired_with.value(a) if loss.paired_with and takes_logits else a
+    )
 
 
 def gradient(
@@ -36,30 +54,46 @@ def gradient(
     x: Tensor,
     y: Tensor,
     row_weights: Tensor | None,
+    noise: Noise | None = None,
+    simple: bool = False,
     for_each_member: Callable[[Callable], Callable] = lambda function: function,
-) -> tuple[Tensor, Tensor]:
-    """The flat gradient and the loss, both summed over the rows. Frozen parameters get zeros."""
-    loss, trainable = problem.config.loss, problem.trainable
+) -> Gradient:
+    if problem.module:
+        config = problem.config
+        found, loss = modules.gradients(problem.module, config.loss, x, y, row_weights, config.method, simple, noise)
+    else:
+        found, loss = _of_dense_layers(problem, parameters, x, y, row_weights, for_each_member)
+    remaining = iter(found)
+    parts = [next(remaining) if trains else None for trains in problem.trainable]
+    filled = [torch.zeros_like(own) if part is None else part for own, part in zip(parameters, parts, strict=True)]
+    return Gradient(flat(filled, loss.shape), loss, [part is not None for part in parts])
+
+
+def _of_dense_layers(
+    problem: Problem,
+    parameters: Sequence[Tensor],
+    x: Tensor,
+    y: Tensor,
+    row_weights: Tensor | None,
+    for_each_member: Callable,
+) -> tuple[Sequence[Tensor], Tensor]:
+    loss, trainable, layers = problem.config.loss, problem.trainable, problem.layers.with_parameters
+    assert isinstance(loss, Loss)
 
     def by_the_delta_rule(parameters: list[Tensor], x: Tensor, y: Tensor, weights: Tensor | None) -> tuple:
-        gradients, s, a = delta.backpropagate(_layers(problem, parameters), loss, x, y, _share(weights))
-        return list(compress(_masked(problem, gradients), trainable)), summed_loss(problem, s, a, y, weights)
+        gradients, s, a = delta.backpropagate(layers(parameters), loss, x, y, _share(weights))
+        return list(compress(gradients, trainable)), loss.summed(s, a, y, weights)
 
     def objective(parameters: list[Tensor], x: Tensor, y: Tensor, weights: Tensor | None) -> tuple:
-        s, a = outputs(problem, parameters, x)
-        return (loss.terms(s, a, y) * _share(weights)).sum(), summed_loss(problem, s.detach(), a.detach(), y, weights)
+        s, a = autograd.forward(layers(parameters), x)
+        return (loss.terms(s, a, y) * _share(weights)).sum(), loss.summed(s.detach(), a.detach(), y, weights)
 
     if problem.config.method == "delta":
-        gradients, total = for_each_member(by_the_delta_rule)(parameters, x, y, row_weights)
-    else:
-        leaves = [part.detach().requires_grad_(trains) for part, trains in zip(parameters, trainable, strict=True)]
-        leaves = list(problem.module.parameters.values()) if problem.module else leaves
-        with torch.enable_grad():
-            lowered, total = for_each_member(objective)(leaves, x, y, row_weights)
-            gradients = autograd.gradients(lowered.sum(), list(compress(leaves, trainable)))
-    found = iter(gradients)
-    parts = [next(found) if trains else torch.zeros_like(p) for p, trains in zip(parameters, trainable, strict=True)]
-    return flat(parts, total.shape), total
+        return for_each_member(by_the_delta_rule)(parameters, x, y, row_weights)
+    leaves = [part.detach().requires_grad_(trains) for part, trains in zip(parameters, trainable, strict=True)]
+    with torch.enable_grad():
+        lowered, total = for_each_member(objective)(leaves, x, y, row_weights)
+        return autograd.gradients(lowered.sum(), list(compress(leaves, trainable))), total
 
 
 def update(
@@ -89,43 +123,3 @@ def flat(parts: Sequence[Tensor], members: tuple[int, ...] = ()) -> Tensor:
 
 def _share(row_weights: Tensor | None) -> Tensor | float:
     return 1.0 if row_weights is None else row_weights.clamp(min=0).unsqueeze(-1)
-
-
-def _masked(problem: Problem, parts: Sequence[Tensor]) -> list[Tensor]:
-    return [part * problem.masks[k] if k in problem.masks else part for k, part in enumerate(parts)]
-
-
-def _layers(problem: Problem, parameters: Sequence[Tensor]) -> list[Dense]:
-    return problem.architecture.with_parameters(_masked(problem, parameters))
-
-
-def own_formulas(problem: Problem) -> str:
-    """The fingerprint of the user's own formulas and masks, which may read variables that change; "" if it has none."""
-    config, architecture = problem.config, problem.architecture
-    by_hand, loss, rule = config.method == "delta", config.loss, config.rule
-
-    def probe(function: Callable, sources: list, *shapes: tuple[int, ...], differentiated: bool = False) -> str:
-        def run(*inputs: Tensor) -> object:
-            result = function(*inputs)
-            return autograd.gradients(result.sum(), inputs[:1]) if differentiated and result.requires_grad else result
-
-        inputs = [problem.training.x.new_full(shape, 0.5) for shape in shapes]
-        with torch.set_grad_enabled(differentiated):
-            return fingerprint(
-                lambda first, *rest: run(first.requires_grad_(differentiated) * 1, *rest), inputs, sources
-            )
-
-    found = [fingerprint(lambda: problem.masks, [], [])] if problem.masks else []
-    for f, size in dict.fromkeys((layer.activation, layer.outputs) for layer in architecture.layers):
-        if not f.built_in:
-            found.append(probe(f.value, [f.value], (1, size), differentiated=not by_hand))
-            found += [probe(f.pass_back, [f.slope], *[(1, size)] * 3)] if by_hand else []
-    if not loss.built_in:
-        shapes = [(1, architecture.sizes[-1])] * 2
-        found.append(probe(loss.value, [loss.value], *shapes, differentiated=not by_hand))
-        found += [probe(f, [f], *shapes) for f in (loss.reported, by_hand and loss.slope) if f]
-    if isinstance(rule, UpdateRule) and not rule.built_in:
-        count = len(Settings._fields)
-        shapes = [(architecture.weight_count,)] * (2 + rule.memory) + [()] * count  # type: ignore[assignment]
-        found.append(probe(lambda w, g, *r: rule.apply(w, g, Settings(*r[-count:]), *r[:-count]), [rule.step], *shapes))
-    return " ".join(found)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor
 
+from retroprop.formulas.losses import Objective
 from retroprop.networks.inspection import Network
 from retroprop.training import resuming
 from retroprop.training.config import Config
@@ -82,8 +83,8 @@ class Trainer:
             network.require_plain(f"optimizer={config.optimizer.name!r}", remedy="; an update rule such as 'adam' can")
         elif config.method == "delta":
             network.require_delta_rule()
-        module = network if network.obstacle else None
-        self.problem = Problem.of(network.architecture, config, data, masks=network.masks, module=module)
+        module = network if network.obstacle or isinstance(config.loss, Objective) else None
+        self.problem = Problem.of(network.architecture, config, data, module=module)
         self.network, self.data, self.digests = network, data, self.digests_of(data)
         self.trains = any(network.trainable)
         settings = config.settings(data.validates)

@@ -54,7 +54,7 @@ def _examine(subject: Subject, flat: Tensor) -> tuple[GradientReport, bool]:
         raise ValueError(f"the loss at these weights is {loss}, so it has no gradient to check")
     # How far the last bits of the weights move the gradient shows how much of it is rounding.
     _, shaken = subject.gradients(flat * (1 + 2 * _EPSILON))
-    reach = max(1.0, subject.x.abs().max().item()) if isinstance(subject.x, Tensor) else 1.0
+    reach = max(1.0, subject.x.double().abs().max().item()) if isinstance(subject.x, Tensor) else 1.0
     places = subject.parts(torch.arange(len(flat), device=flat.device))
     judged = []
     for name, expected in by_autograd.items():

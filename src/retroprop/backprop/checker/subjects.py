@@ -1,6 +1,5 @@
 """What can be checked: one of our nets, or any module with a hand-written gradient. Both are float64 copies."""
 
-import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from itertools import compress
@@ -9,12 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from retroprop.backprop import autograd, ways
+from retroprop.backprop import autograd, modules, ways
 from retroprop.backprop.checker.formulas import Finding, check_formulas
-from retroprop.formulas.losses import Loss
+from retroprop.backprop.checker.layers import check_layers
+from retroprop.formulas.losses import Loss, Objective
 from retroprop.networks.architecture import unflatten
 from retroprop.networks.inputs import as_tensor
 from retroprop.networks.inspection import inspect
+from retroprop.networks.preserving import copy_of
 
 
 class WrongGradient(Exception):
@@ -27,7 +28,7 @@ class Subject(ABC):
     hand_name: str
 
     def __init__(self, module: nn.Module, x: Any) -> None:
-        self.module, self.x = copy.deepcopy(module).double(), x
+        self.module, self.x = copy_of(module).double(), x
         self.parameters = dict(self.module.named_parameters())
         self.trained = [name for name, parameter in self.parameters.items() if parameter.requires_grad]
         if not self.trained:
@@ -62,7 +63,7 @@ class NetSubject(Subject):
         self.network, self.loss, self.y, self.row_weights = inspect(self.module), loss, y, row_weights
 
     def losses(self, points: Tensor) -> Tensor:
-        architecture, weights = self.network.architecture, 1 if self.row_weights is None else self.row_weights
+        architecture, weights = self.network.plain_architecture, 1 if self.row_weights is None else self.row_weights
         losses = []
         for part in points.split(max(1, 2**22 // (len(self.x) * sum(architecture.sizes)))):
             s, a = autograd.forward(architecture.with_weights(part), self.x)
@@ -77,7 +78,34 @@ class NetSubject(Subject):
         return by_hand, by_autograd
 
     def findings(self, flat: Tensor) -> list[Finding]:
-        return list(check_formulas(self.network.architecture.with_weights(flat), self.loss, self.x, self.y))
+        return list(check_formulas(self.network.plain_architecture.with_weights(flat), self.loss, self.x, self.y))
+
+
+class TapeSubject(Subject):
+    """A module that runs its own forward. Dropout keeps one set of masks."""
+
+    hand_name = "the delta rule's backward pass"
+
+    def __init__(
+        self, module: nn.Module, loss: Loss | Objective, x: Tensor, y: Tensor, row_weights: Tensor | None
+    ) -> None:
+        super().__init__(module, x)
+        self.problem = inspect(self.module), loss, x, y, row_weights
+
+    def losses(self, points: Tensor) -> Tensor:
+        losses = []
+        for flat in points:
+            self.move_to(flat)
+            losses.append(modules.forward(*self.problem).lowered / len(self.x))
+        return torch.stack(losses)
+
+    def gradients(self, flat: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
+        self.move_to(flat)
+        return ways.gradient(*self.problem, "delta"), ways.gradient(*self.problem, "autograd")
+
+    def findings(self, flat: Tensor) -> list[Finding]:
+        self.move_to(flat)
+        return check_layers(self.module, lambda: modules.forward(*self.problem))
 
 
 class ModuleSubject(Subject):
@@ -121,7 +149,7 @@ class ModuleSubject(Subject):
         self.module.zero_grad()
         # The function may well update the weights, so it gets a copy. The copy keeps `requires_grad`, from which
         # the function may learn which parameters train.
-        fresh = copy.deepcopy(self.module)
+        fresh = copy_of(self.module)
         with torch.no_grad():
             return self._fitted(self.gradient(fresh, self.x, self.y)), by_autograd
 

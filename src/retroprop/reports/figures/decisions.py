@@ -55,7 +55,7 @@ def overview(comparison: Any, x: Any, y: Any) -> Figure:
     figure = Picture(9.0, 4.0)
     left, right = figure.subplots(1, 2, width_ratios=(2, 3))
     net = comparison.delta.net
-    sizes = sizes_text(inspect(net).architecture.sizes)
+    sizes = sizes_text(inspect(net).plain_architecture.sizes)
     figure.legend(handles=_draw_regions(left, net, x, y), loc="outside lower left", ncols=3, **_KEY)
     left.set_title(f"What a {sizes} net answers")
     loss_curves(comparison, title="Both ways, from one start", ax=right)
@@ -65,7 +65,7 @@ def overview(comparison: Any, x: Any, y: Any) -> Figure:
 def decision_plane(net: nn.Module, x: Any, y: Any, *, title: str = "The sum as a plane") -> Figure:
     """The class note's picture: one step neuron's sum over its inputs, cut by the level where it fires."""
     w, u, step = _first_layer(net)
-    if not step or len(inspect(net).architecture.layers) > 1:
+    if not step or len(inspect(net).plain_architecture.layers) > 1:
         raise ValueError("decision_plane draws a single step neuron, such as rp.Perceptron(2)")
     x, true = array(x), array(y).ravel() == step.true
     across, up = _grid(x, 2)
@@ -92,7 +92,7 @@ def decision_plane(net: nn.Module, x: Any, y: Any, *, title: str = "The sum as a
 
 def _first_layer(net: nn.Module) -> tuple[np.ndarray, np.ndarray, Step | None]:
     network = inspect(net)
-    sizes = network.architecture.sizes
+    sizes = network.plain_architecture.sizes
     if (sizes[0], sizes[-1]) != (2, 1):
         raise ValueError(f"decisions are drawn for 2 inputs and 1 output, not for a {sizes_text(sizes)} net")
     w, u, f = network.layers()[0]

@@ -6,11 +6,14 @@ from contextlib import contextmanager
 from importlib.util import find_spec
 from typing import Any, NamedTuple
 
+import torch
+
 from retroprop.compiler.graph import NotCompilable
+from retroprop.networks.inspection import Network
 from retroprop.training.engines.base import Engine
 from retroprop.training.engines.compiled.engine import CompiledEngine
+from retroprop.training.engines.compiled.graphs import training_plan
 from retroprop.training.engines.compiled.launching import building
-from retroprop.training.engines.compiled.plan import training_plan
 from retroprop.training.engines.eager import EagerEngine
 from retroprop.training.problem import Problem, Search
 from retroprop.training.replay import TOLERANCE, trial_gap
@@ -53,18 +56,30 @@ def wants_compiling(problem: Problem) -> bool:
 
 def _check_compilable(problem: Problem) -> None:
     if problem.module:
-        raise NotCompilable(f"compiled code cannot honour {problem.module.obstacle}")
+        _check_module(problem, problem.module)
     if problem.config.engine != "cuda":
         if problem.device.type != "cpu":
             raise NotCompilable(f"it runs on a CPU, and the net is on {problem.device}")
     elif not problem.population:
         raise NotCompilable("it gives each net one GPU thread, so it serves sweeps only")
-    elif problem.architecture.weight_count > _MOST_WEIGHTS_PER_GPU_THREAD:
+    elif problem.weight_count > _MOST_WEIGHTS_PER_GPU_THREAD:
         raise NotCompilable(f"it takes nets of up to {_MOST_WEIGHTS_PER_GPU_THREAD} weights")
     elif problem.device.type != "cuda" and os.environ.get("NUMBA_ENABLE_CUDASIM") != "1":
         raise NotCompilable("it needs device='cuda'")
     elif not find_spec("numba_cuda"):
         raise NotCompilable("it needs numba-cuda, which retroprop's 'cuda' extra installs")
+
+
+def _check_module(problem: Problem, network: Network) -> None:
+    if hook := next(network.hooks(), None):
+        raise NotCompilable(f"compiled code cannot honour {hook}")
+    if network.shares_memory:
+        raise NotCompilable("compiled code cannot honour parameters that share memory")
+    for table in (*problem.training, *(problem.validation or ())):
+        if not table.is_floating_point() and table.long().abs().max() >= 2 / torch.finfo(problem.dtype).eps:
+            raise NotCompilable(
+                f"compiled code holds the rows as {problem.dtype}, which would round their whole numbers"
+            )
 
 
 @contextmanager
@@ -73,9 +88,10 @@ def _naming_own_formulas(problem: Problem) -> Iterator[None]:
         yield
     except NotCompilable as reason:
         formulas: tuple[Any, ...] = (
-            *(layer.activation for layer in problem.architecture.layers),
+            *(layer.activation for layer in (() if problem.module else problem.layers.layers)),
             problem.config.loss,
             problem.update_rule,
         )
-        own = ", ".join(dict.fromkeys(repr(formula) for formula in formulas if not formula.built_in))
+        names = [type(problem.module.module).__name__] if problem.module else []
+        own = ", ".join(dict.fromkeys(names + [repr(formula) for formula in formulas if not formula.built_in]))
         raise NotCompilable(f"the step{' with ' * bool(own)}{own} is not compiled, as {reason}") from reason

@@ -5,7 +5,7 @@ It is the reference for the compiled engine, and it serves other devices and wha
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
 from operator import itemgetter
 from typing import Any
 
@@ -14,8 +14,10 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
+from retroprop.backprop.modules import Noise
 from retroprop.formulas.updates import Settings
 from retroprop.networks.architecture import unflatten
+from retroprop.networks.preserving import in_eval_mode
 from retroprop.training import step
 from retroprop.training.engines.base import HISTORY, Chunk, Engine
 from retroprop.training.epochs import Batching, Runner, train_chunk
@@ -26,10 +28,12 @@ _VALUES_AT_ONCE = 2**21  # neuron outputs of one member, which bounds the memory
 
 
 def rows_at_once(problem: Problem) -> int:
-    """A user's own code may mix a batch's rows, so it gets each batch whole."""
-    rows = max(1, _VALUES_AT_ONCE // (64 if problem.population else 1) // sum(problem.architecture.sizes))
-    built_in = problem.config.loss.built_in and all(layer.activation.built_in for layer in problem.architecture.layers)
-    return rows if built_in and not problem.module else max(rows, problem.batch_rows)
+    """A user's own code may mix a batch's rows, so it gets each batch whole. A module gets nothing but batches."""
+    if problem.module:
+        return problem.batch_rows
+    rows = max(1, _VALUES_AT_ONCE // (64 if problem.population else 1) // problem.values_per_row)
+    built_in = problem.config.loss.built_in and all(layer.activation.built_in for layer in problem.layers.layers)
+    return rows if built_in else max(rows, problem.batch_rows)
 
 
 def for_each_member(function: Callable) -> Callable:
@@ -50,34 +54,29 @@ def for_each_member(function: Callable) -> Callable:
 def summed(
     problem: Problem, function: Callable, weights: Tensor, examples: Examples, row_weights: Tensor | None
 ) -> Tensor:
-    """[members, …]: the total in float64 of function(s, a, y, row weights) over all rows, in eval mode."""
+    """[members, …]: the total in float64 of function(an evaluation, y, row weights) over all rows, in eval mode."""
     alone, size = len(weights) == 1, rows_at_once(problem)
+    if problem.module and not alone:
+        own = [None] * len(weights) if row_weights is None else row_weights.split(1)
+        return torch.cat(
+            [summed(problem, function, w, examples, r) for w, r in zip(weights.split(1), own, strict=True)]
+        )
+    if problem.module:
+        problem.module.write(weights[0])
     parameters = unflatten(weights[0] if alone else weights, problem.shapes)
     total: Any = 0.0
-    with _evaluating(problem, weights[0]):
+    with in_eval_mode(problem.module.module) if problem.module else nullcontext(), torch.no_grad():
         for first in range(0, len(examples.x), size):
             x, y = (part[first : first + size] for part in examples)
-            own = None if row_weights is None else row_weights[0 if alone else slice(None), first : first + size]
+            shares = None if row_weights is None else row_weights[0 if alone else slice(None), first : first + size]
 
-            def of_one(parameters: list[Tensor], own: Tensor | None, _: Tensor, x: Tensor = x, y: Tensor = y) -> Tensor:
-                return function(*step.outputs(problem, parameters, x), y, own)
+            def of_one(
+                parameters: list[Tensor], shares: Tensor | None, _: Tensor, x: Tensor = x, y: Tensor = y
+            ) -> Tensor:
+                return function(step.evaluate(problem, parameters, x, y, shares), y, shares)
 
-            total = total + (of_one if alone else for_each_member(of_one))(parameters, own, weights).cpu().double()
+            total = total + (of_one if alone else for_each_member(of_one))(parameters, shares, weights).cpu().double()
     return total[None] if alone else total
-
-
-@contextmanager
-def _evaluating(problem: Problem, weights: Tensor) -> Iterator[None]:
-    modes = {part: part.training for part in problem.module.module.modules()} if problem.module else {}
-    if problem.module:
-        problem.module.write(weights)
-        problem.module.module.eval()
-    try:
-        with torch.no_grad():
-            yield
-    finally:
-        for part, mode in modes.items():
-            part.training = mode
 
 
 class EagerEngine(Engine, Runner):
@@ -89,9 +88,15 @@ class EagerEngine(Engine, Runner):
         self.batching = Batching.of(problem.rows, problem.batch_rows, problem.batch_rows)
         self.validates, self.measures = problem.validation is not None, problem.measures
         self.confirms_target = problem.config.confirms_target
-        sizes = [math.prod(shape) for shape in problem.shapes]
-        self.trains = None if all(problem.trainable) else torch.from_numpy(np.repeat(problem.trainable, sizes))
-        self.trains = self.trains if self.trains is None else self.trains.to(problem.device)
+        self._masks: dict[tuple[bool, ...], Tensor | None] = {}
+        self.trains = self._mask(problem.trainable)
+
+    def _mask(self, moves: list[bool]) -> Tensor | None:
+        """Which entries of the flat weights move, or None if all do."""
+        if (key := tuple(moves)) not in self._masks:
+            entries = np.repeat(moves, [math.prod(shape) for shape in self.problem.shapes])
+            self._masks[key] = None if all(moves) else torch.from_numpy(entries).to(self.problem.device)
+        return self._masks[key]
 
     def load(self, state: State) -> None:
         self.state = state = state.take(np.arange(len(state)))
@@ -122,11 +127,11 @@ class EagerEngine(Engine, Runner):
         lr, momentum, weight_decay = self.weights.new_tensor(numbers)[self._members].unbind(-1)
         # A float32 cannot count every update of a long run.
         updates = torch.from_numpy(counters.updates.astype(np.int64)).to(problem.device)[self._members]
-        losses = []
+        seed, losses = torch.from_numpy(self.state.dropout_seeds).to(problem.device)[self._members], []
         for rows in order[self._members].split(size, -1):
             weights = None if self.state.row_weights is None else self.state.row_weights[self._members].gather(-1, rows)
             settings = Settings(lr, momentum, weight_decay, (updates + 1).to(problem.dtype))
-            loss, made = self.train_batch(rows, weights, settings)
+            loss, made = self.train_batch(rows, weights, settings, (seed, (updates + 1).int()))
             updates = updates + made
             losses.append(loss)
         counters.updates[:] = updates.cpu().numpy()
@@ -134,27 +139,28 @@ class EagerEngine(Engine, Runner):
         with np.errstate(all="ignore"):  # in order, so that the sum does not depend on where a chunk ends
             counters.epoch_loss[:] = np.concatenate([counters.epoch_loss[None], met]).cumsum(0)[-1]
 
-    def train_batch(self, rows: Tensor, row_weights: Tensor | None, settings: Settings) -> tuple[Tensor, Any]:
+    def train_batch(
+        self, rows: Tensor, row_weights: Tensor | None, settings: Settings, noise: Noise
+    ) -> tuple[Tensor, Any]:
         """Returns the batch's summed loss, and the number of updates that it made."""
         problem, gradient, loss = self.problem, 0, 0
         if problem.module:
             problem.module.write(self.weights)
         for x, y, weights in self.micro_batches(rows, row_weights):
             x = x if weights is None or problem.module else step.without_idle_rows(x, weights)
-            part, part_loss = step.gradient(problem, self.parameters, x, y, weights, self._each)
+            part, part_loss, moves = step.gradient(problem, self.parameters, x, y, weights, noise, False, self._each)
             gradient, loss = gradient + part, loss + part_loss  # type: ignore[assignment]
         count, live = rows.shape[-1], None
         if row_weights is not None:
             count, live = (row_weights >= 0).sum(-1, keepdim=True), (row_weights > 0).any(-1)  # type: ignore[assignment]
         update = self._each(lambda *given: step.update(problem, *given))
         after = update(self.weights, gradient / count, settings, self.optimizer_state, live)
+        before, mask = (self.weights, *self.optimizer_state), self._mask(moves)
+        if problem.module:  # its forward may have changed its buffers
+            self.weights.copy_(problem.module.read())
+        after = [new.clone() if mask is None else new.where(mask, old) for new, old in zip(after, before, strict=True)]
         if problem.module:
             after[0] = problem.module.with_shared_moves(self.weights, after[0])
-        before = (self.weights, *self.optimizer_state)
-        after = [
-            new.clone() if self.trains is None else new.where(self.trains, old)
-            for new, old in zip(after, before, strict=True)
-        ]
         for old, new in zip(before, after, strict=True):
             old.copy_(new)
         return loss, 1 if live is None else live  # type: ignore[return-value]
@@ -189,12 +195,8 @@ class EagerEngine(Engine, Runner):
         return self.loss_on(self.problem.validation, self.state.validation_weights)
 
     def loss_on(self, examples: Examples, row_weights: Tensor | None, weights: Tensor | None = None) -> np.ndarray:
-        def loss(*given: Any) -> Tensor:
-            return step.summed_loss(self.problem, *given)
-
-        return summed(
-            self.problem, loss, self.state.weights if weights is None else weights, examples, row_weights
-        ).numpy()
+        weights = self.state.weights if weights is None else weights
+        return summed(self.problem, lambda found, *_: found.loss, weights, examples, row_weights).numpy()
 
     def weights_are_finite(self) -> np.ndarray:
         return self.state.weights.isfinite().all(-1).cpu().numpy()

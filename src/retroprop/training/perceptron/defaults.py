@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from retroprop.formulas.losses import Loss
+from retroprop.formulas.losses import Loss, Objective
 from retroprop.formulas.step import perceptron_loss
 from retroprop.formulas.updates import SGD
 from retroprop.networks.architecture import Architecture
@@ -24,6 +24,6 @@ def loss_for(architecture: Architecture, choice: str | Loss | None) -> Loss:
     return loss
 
 
-def counts_mistakes(loss: Loss) -> bool:
+def counts_mistakes(loss: Loss | Objective) -> bool:
     """Such a run keeps its best weights, as in the pocket algorithm. A pass with no mistake moves no weight."""
     return loss.name == "perceptron" and loss.built_in

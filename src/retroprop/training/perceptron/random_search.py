@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from retroprop.backprop.modules import Noise
 from retroprop.formulas.updates import Settings
 from retroprop.networks.initialisation import uniform_draws
 from retroprop.networks.inspection import Network
@@ -19,7 +20,7 @@ from retroprop.training.problem import Problem, Search
 @dataclass(frozen=True)
 class RandomSearch(Search):
     def check(self, problem: Problem) -> None:
-        if not problem.architecture.step:
+        if not problem.step:
             raise ValueError("optimizer='random' is for an rp.Perceptron")
 
     def batch_rows(self, asked: int) -> int:
@@ -40,9 +41,11 @@ class _Engine(EagerEngine):
         super().__init__(problem)
         self.name = "random"
 
-    def train_batch(self, rows: Tensor, row_weights: Tensor | None, settings: Settings) -> tuple[Tensor, bool]:
+    def train_batch(
+        self, rows: Tensor, row_weights: Tensor | None, settings: Settings, noise: Noise
+    ) -> tuple[Tensor, bool]:
         [(x, y, weights)] = self.micro_batches(rows, row_weights)
-        mistakes = step.summed_loss(self.problem, *step.outputs(self.problem, self.parameters, x), y, weights)
+        mistakes = step.evaluate(self.problem, self.parameters, x, y, weights).loss
         if is_wrong := mistakes.item() > 0:
             # Seeded by the weights that it replaces, each start follows a search of its own, and can resume it.
             seed = zlib.crc32(self.weights.cpu().numpy().tobytes()) << 31 ^ int(self.state.shuffle_seeds[0])

@@ -13,7 +13,7 @@ _ROWS_PER_ROUND = 500
 
 def question_of(problem: Problem, row_weights: Tensor | None, loss: float) -> Callable[[], bool | None] | None:
     """Whether the rows of a perceptron that ended at this loss are separable. Other nets have no such question."""
-    if not (step := problem.architecture.step):
+    if not (step := problem.step):
         return None
     if loss == 0:
         return partial(bool, True)

@@ -27,17 +27,16 @@ _SUMS_AT_ONCE = 2**20
 
 def by_own_modules(problem: Problem, weights: Tensor, x: Tensor) -> Iterator[tuple[int, Problem]]:
     """Each member that has a sum near the tie, with a problem that runs its module."""
-    if not problem.architecture.step or problem.module or not len(weights):
+    if not problem.step or problem.module or not len(weights):
         return
-    groups = weights.chunk(ceil_div(len(weights) * len(x) * problem.architecture.sizes[-1], _SUMS_AT_ONCE))
+    groups = weights.chunk(ceil_div(len(weights) * len(x) * problem.layers.sizes[-1], _SUMS_AT_ONCE))
     for member in np.flatnonzero(np.concatenate([_near_a_tie(problem, group, x) for group in groups])).tolist():
-        if not problem.masks:
-            yield member, replace(problem, module=inspect(build(problem.architecture, weights[member], 0)))
+        yield member, replace(problem, module=inspect(build(problem.layers, weights[member], 0)))
 
 
 def reopen_near_ties(problem: Problem, state: State) -> np.ndarray:
     """Sets running again the members that met no mistake, but whose module makes one. Returns their numbers."""
-    if not problem.architecture.step:
+    if not problem.step:
         return np.empty(0, np.int64)
     faultless = np.flatnonzero((state.counters.status == CONVERGED) & (state.counters.running_loss == 0))
     near = by_own_modules(problem, state.weights[faultless], problem.training.x)
@@ -46,7 +45,7 @@ def reopen_near_ties(problem: Problem, state: State) -> np.ndarray:
 
 @torch.no_grad()
 def _near_a_tie(problem: Problem, weights: Tensor, x: Tensor) -> np.ndarray:
-    layers, step = problem.architecture.with_weights, problem.architecture.step
+    layers, step = problem.layers.with_weights, problem.step
     assert step
     sums, sizes = autograd.forward(layers(weights), x)[0], autograd.forward(layers(weights.abs()), x.abs())[0]
     rounding = 2 * (x.shape[1] + 1) * torch.finfo(problem.dtype).eps * sizes

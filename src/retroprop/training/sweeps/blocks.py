@@ -85,9 +85,9 @@ class Block:
     def starting_state(self) -> State:
         seeds, init, scales, given, frozen = self.start
         if given is None:
-            given = starting_weights(self.problem.architecture, seeds, init, scales)
+            given = starting_weights(self.problem.layers, seeds, init, scales)
             given = given if frozen is None else torch.where(frozen.isnan(), given, frozen)
-        weights = given.expand(len(self.members), -1).to(self.problem.training.x, copy=True)
+        weights = given.expand(len(self.members), -1).to(self.problem.device, self.problem.dtype, copy=True)
         return self.problem.starting_state(weights, self.data, self.settings, self.shuffle_seeds)
 
     def _train_past_near_ties(self, engine: Engine, state: State, halt: Halt) -> None:

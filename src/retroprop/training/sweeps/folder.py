@@ -12,7 +12,7 @@ import torch
 from retroprop import checksummed
 from retroprop.files import write_atomically
 from retroprop.formulas.schedules import rate_factors
-from retroprop.training import step
+from retroprop.training.own_code import own_code
 from retroprop.training.sweeps import version_1
 from retroprop.training.sweeps.blocks import Outcome
 from retroprop.training.sweeps.grid import Grid
@@ -98,18 +98,15 @@ def _fingerprint(grid: Grid) -> str:
     for setting in grid.settings:
         names = ("epochs", "batch_size", "shuffle", "engine", "patience", "target_loss")
         facts.append((setting.labels, [getattr(setting.config, name) for name in names]))
-    for problem, config, _, frozen in grid.kinds:
-        layers = [
-            (*problem.architecture.sizes, *problem.trainable),
-            *(layer.has_bias for layer in problem.architecture.layers),
-        ]
-        formulas: Any = (*(layer.activation for layer in problem.architecture.layers), config.loss, config.rule)
+    for problem, config, _, origin in grid.kinds:
+        dense = problem.architecture.layers if problem.architecture else ()
+        sizes = problem.architecture.sizes if problem.architecture else ()
+        layers = [(*sizes, *problem.trainable), *(layer.has_bias for layer in dense)]
+        formulas: Any = (*(layer.activation for layer in dense), config.loss, config.rule)
         formula_names = tuple(formula.name for formula in formulas)
-        facts.append(
-            (layers, formula_names, problem.architecture.step, problem.device.type, step.own_formulas(problem))
-        )
+        facts.append((layers, formula_names, problem.step, problem.device.type, own_code(problem)))
         arrays += [
-            frozen,
+            origin.frozen if origin.starts is None else origin.starts,
             rate_factors(config.schedule, range(config.epochs if config.schedule else 0)).astype(np.float32),
         ]
     return _digest(facts, arrays)

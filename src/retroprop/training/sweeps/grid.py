@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any, NamedTuple
 
@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from retroprop.compiler.layout import ceil_div
+from retroprop.networks.inspection import inspect
+from retroprop.networks.preserving import copy_of
 from retroprop.training.config import Config
 from retroprop.training.engines.choice import wants_compiling
 from retroprop.training.engines.compiled.plan import is_narrow
@@ -20,6 +22,7 @@ from retroprop.training.measures import Scoring
 from retroprop.training.problem import Data, Problem
 from retroprop.training.state import Counters
 from retroprop.training.sweeps.blocks import Block, Start
+from retroprop.training.sweeps.building import Factory
 
 NUMBER_AXES = ("lr", "momentum", "weight_decay", "init_scale")
 _CURVE_POINTS = 32
@@ -29,13 +32,21 @@ _BLOCK_NUMBERS = 2**19  # held at once for a block's members
 _TORCH_BLOCK_NUMBERS = 2**21  # more, since each of torch's operations takes long to start
 
 
+class Origin(NamedTuple):
+    """Where a shape's members come from, if not from their seeds alone."""
+
+    frozen: Tensor | None = None  # the values of a module's frozen parameters, and NaN for the others
+    factory: Factory | None = None
+    starts: Tensor | None = None  # [seeds, weights], as the factory builds them
+
+
 class Setting(NamedTuple):
     """One combination of the axes' values."""
 
     problem: Problem  # shared by all the settings that one kernel can serve
     config: Config
     labels: dict[str, Any]  # its value on each axis, as the table shows it
-    frozen: Tensor | None = None  # the values of a module's frozen parameters, and NaN for the others
+    origin: Origin = Origin()
 
     @property
     def frees_the_interpreter(self) -> bool:
@@ -106,7 +117,11 @@ class Grid:
         own = {name: np.array([setting.labels[name] for setting in chosen])[places] for name in NUMBER_AXES}
         init_scale = own.pop("init_scale")
         seeds, shuffle_seeds, starts, row_weights, held_out = (_pick(part, replicates) for part in self.replicates[1:])
-        problem, config, _, frozen = chosen[0]
+        problem, config, _, (frozen, factory, built) = chosen[0]
+        starts = _pick(built, replicates) if starts is None else starts
+        if problem.module and not problem.population:  # the member trains in a module of its own
+            own_module = factory(int(seeds[0])) if factory else copy_of(problem.module.module)
+            problem = replace(problem, module=inspect(own_module))
         data = self.data._replace(training=problem.training, row_weights=row_weights, held_out=held_out)
         return Block(
             members,
@@ -117,20 +132,20 @@ class Grid:
             shuffle_seeds,
             self.curve_epochs,
             self.has_curve(members) if has_curve is None else has_curve,
-            self.scorings[problem],
+            self.scorings[chosen[0].problem],
         )
 
     def _block_size(self, setting: Setting, total: int) -> int:
         problem = setting.problem
         if not problem.population:
             return 1
-        weights = problem.architecture.weight_count
+        weights = problem.weight_count
         weighted = self.replicates.row_weights is not None or self.replicates.held_out is not None
         numbers = weights * (2 + problem.config.rule.memory) + 2 * len(Counters._fields)
         numbers += 2 * problem.rows * (weighted + (problem.own_orders and problem.shuffles))
         if problem.device.type != "cpu" or not wants_compiling(problem):
             # What torch holds for one member during a pass.
-            numbers += 3 * sum(problem.architecture.sizes) * min(rows_at_once(problem), problem.rows)
+            numbers += 3 * problem.values_per_row * min(rows_at_once(problem), problem.rows)
             if problem.device.type != "cpu":
                 return max(64, 2**27 // numbers // 64 * 64)
             # Threads take turns to start torch's operations, so only long ones gain from them.
@@ -159,6 +174,6 @@ def _pick(part: Any, replicates: np.ndarray) -> Any:
     return part[torch.from_numpy(replicates) if isinstance(part, Tensor) else replicates]
 
 
-def bytes_needed(settings: Sequence[Setting], replicates: int) -> int:
+def bytes_needed(weight_counts: Sequence[int], replicates: int, dtype: torch.dtype) -> int:
     """For every member's final weights, and its row of the table."""
-    return replicates * sum(s.problem.architecture.weight_count * s.problem.dtype.itemsize + 130 for s in settings)
+    return replicates * sum(count * dtype.itemsize + 130 for count in weight_counts)

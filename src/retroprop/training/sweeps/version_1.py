@@ -13,10 +13,11 @@ import numpy as np
 import safetensors
 import torch
 
+from retroprop.formulas.losses import Loss
 from retroprop.formulas.schedules import rate_factors
 from retroprop.formulas.updates import Settings, UpdateRule
-from retroprop.training import step
 from retroprop.training.measures import measure
+from retroprop.training.own_code import own_code
 from retroprop.training.problem import Problem
 from retroprop.training.state import CONVERGED
 from retroprop.training.sweeps.blocks import Outcome
@@ -49,10 +50,12 @@ class _Text(str):
 
 
 def _probes(problem: Problem) -> list[torch.Tensor]:
+    if problem.module or not isinstance(problem.config.loss, Loss):  # that version had no such sweep
+        return []
     s = torch.linspace(-6, 6, 24, dtype=torch.float64)[None]
     y, values = torch.linspace(0, 1, 24, dtype=torch.float64)[None], []
     by_hand, loss, rule = problem.config.method == "delta", problem.config.loss, problem.config.rule
-    for layer in problem.architecture.layers:
+    for layer in problem.layers.layers:
         values.append(a := layer.activation.value(s))
         values += [layer.activation.pass_back(s, a, y)] if by_hand else []
     values += [loss.value(y.flip(1), y)] + ([loss.slope(y.flip(1), y)] if by_hand else [])
@@ -73,7 +76,7 @@ def read_block(path: Path, grid: Grid, seen: np.ndarray) -> Outcome:
     except (safetensors.SafetensorError, LookupError, RuntimeError) as error:
         raise ValueError(f"{str(path)!r} is damaged") from error
     # That version could mistake an edited formula for the old one, and it drew frozen weights anew.
-    if not seen[members].all() and (step.own_formulas(block.problem) or block.start.frozen is not None):
+    if not seen[members].all() and (own_code(block.problem) or block.start.frozen is not None):
         raise ValueError(f"{str(path)!r} is of a version that did not record your own formulas or frozen weights")
     columns |= measure(block.problem, notes["engine"], state, trained, block.scoring)
     target = block.problem.config.target_loss

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from retroprop.training.engines.base import HISTORY, Chunk, Engine
-from retroprop.training.engines.compiled.launching import Launcher, Program, indexable
+from retroprop.training.engines.compiled.launching import Launcher, Program, as_lines, indexable
 from retroprop.training.engines.compiled.plan import Plan
 from retroprop.training.engines.compiled.program import ARRAYS, INTEGERS, write_training
 from retroprop.training.epochs import Batching
@@ -21,7 +21,7 @@ class CompiledEngine(Engine):
         self.name = "cuda" if schedule.cuda else "kernel" if problem.config.method == "delta" else "compiled"
         self.lanes = schedule.tiling.lanes
         self.batching = Batching.of(problem.rows, problem.batch_rows, schedule.tiling.rows)
-        self.micro_batches_per_second = 1e9 / ((problem.architecture.weight_count + 200) * self.batching.micro_rows)
+        self.micro_batches_per_second = 1e9 / ((problem.weight_count + 200) * self.batching.micro_rows)
         self.program = Program.of(plan, write_training, ARRAYS, INTEGERS)
         self._launch = Launcher(self.program, plan, problem.device, self.batching.micro_rows)
 
@@ -34,6 +34,7 @@ class CompiledEngine(Engine):
         self._arguments = arguments = self.batching._asdict() | {
             "state": launch.packed([state.weights, *state.optimizer_state.unbind(1), state.kept]),
             "counters": launch.contiguous_lanes(state.table),
+            "dropout_seeds": launch.contiguous_lanes(state.dropout_seeds) if problem.module else None,
             "blocks": len(state) // self.lanes,
             "records_history": int(not problem.population),
         }
@@ -42,7 +43,7 @@ class CompiledEngine(Engine):
             "validation": (problem.validation, state.validation_weights),
         }
         for name, (examples, weights) in tables.items():
-            x, y = examples or problem.training
+            x, y = (as_lines(table, problem.dtype) for table in examples or problem.training)
             arguments |= {f"{name}_x": x, f"{name}_y": y, f"{name}_rows": len(x)}
             arguments[f"{name}_weights"] = None if weights is None else launch.contiguous_lanes(weights)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
+from itertools import chain
 from typing import Any, NamedTuple
 
 from retroprop.compiler.buffers import Buffer
@@ -10,9 +11,10 @@ from retroprop.compiler.layout import Layout, ceil_div
 from retroprop.compiler.routine import Routine
 from retroprop.compiler.tiles import Share, Span
 from retroprop.compiler.values import BYTES, INDEX, Array, Index, Machine, Value, smaller, where
-from retroprop.training.engines.compiled.plan import ROW_WEIGHTS, Plan, X, Y
+from retroprop.training.engines.compiled.plan import ROW_WEIGHTS, Plan, Variant, X, Y
 
 _ROWS_AHEAD = 4  # how early a shuffled row is asked of the memory
+_COLUMNS_AT_ONCE = 8
 _LINES_AHEAD = 32  # of a long row; from there on, the hardware follows by itself
 
 
@@ -42,7 +44,7 @@ class Block:
     def scalar(self, kind: str, lanes: int) -> Buffer:
         return Buffer(self.machine.local(kind, 1, lanes), self.schedule.tiling.layout(()))
 
-    def routine(self, graph: str, buffers: dict[Name, Buffer], team: Share | None, defers: bool = False) -> Routine:
+    def routine(self, graph: Variant, buffers: dict[Name, Buffer], team: Share | None, defers: bool = False) -> Routine:
         captured = self.machine.array(f"captured_{list(self.plan.graphs).index(graph)}", "float64")
         return Routine(self.machine, self.plan.graphs[graph], self.schedule.tiling, buffers, captured, team, defers)
 
@@ -57,7 +59,7 @@ class Block:
             yield part, Span(smaller(part * size, count), smaller((part + 1) * size, count))
 
     def own_rows(self, count: Any) -> Span:
-        if not self.team:
+        if not self.team or self.schedule.fixed_rows:
             return Span(0, count)
         granule = max(2, self.schedule.tiling.rows_width)
         size = ceil_div(count, self.team.threads * granule) * granule
@@ -73,33 +75,43 @@ class Block:
 
     def sum_over_rows(self, graph: str, table: str, weighted: bool, results: dict[Name, Buffer]) -> Iterator[None]:
         """Runs a graph on each micro-batch of a table, and then yields, with its `results` ready."""
-        machine, most_rows = self.machine, self.schedule.tiling.rows
-        feeder = Feeder(self, table, weighted, shared=bool(self.team), keeps_weightless=True)
-        routine = self.routine(graph, self.parameters("weights") | feeder.buffers | results, self.team)
-        for first in machine.loop(0, feeder.table_rows, most_rows):
-            count = feeder.pick(Span(first, smaller(first + most_rows, feeder.table_rows))).count
-            feeder.gather(own := self.own_rows(count))
-            routine.run(Span(0, count), own)
+        machine, most_rows, variants = self.machine, self.schedule.tiling.rows, self.plan.variants(graph)
+        feeders = [
+            Feeder(self, table, weighted, variant.rows, shared=bool(self.team), keeps_weightless=True)
+            for variant in variants
+        ]
+        buffers = self.parameters("weights") | results
+        routines = [
+            self.routine(v, buffers | feeder.buffers, self.team) for v, feeder in zip(variants, feeders, strict=True)
+        ]
+        for first in machine.loop(0, feeders[0].table_rows, most_rows):
+            positions = Span(first, smaller(first + most_rows, feeders[0].table_rows))
+            for feeder, routine in zip(feeders, routines, strict=True):
+                with self.when(True if len(feeders) == 1 else positions.last - first == feeder.rows):
+                    count = feeder.pick(positions).count
+                    feeder.gather(own := self.own_rows(count))
+                    routine.run(Span(0, count), own)
             self.wait()
             yield
 
 
 class Feeder:
-    """Fills `buffers` from the kernel's arguments {table}_x, {table}_y and {table}_weights."""
+    """Fills `buffers` from the kernel's arguments {table}_x, {table}_y and {table}_weights, with `rows` rows."""
 
     def __init__(
         self,
         block: Block,
         table: str,
         weighted: bool,
+        rows: Any,
         *,
         shared: bool,
-        online: bool = False,
         own_orders: bool = False,
         keeps_weightless: bool = False,
     ) -> None:
         self.machine = machine = block.machine
-        self.online, self.lanes, self.keeps_weightless = online, block.lanes, keeps_weightless
+        self.rows, self.online, self.lanes, self.keeps_weightless = rows, rows == 1, block.lanes, keeps_weightless
+        self.keeps_all, self.team = block.schedule.fixed_rows, block.team
         self.own_orders = own_orders and machine.lanes > 1
         self.prefetches = not (block.schedule.cuda or self.own_orders)
         self.table_rows, tiling = machine.integer(f"{table}_rows"), block.schedule.tiling
@@ -110,10 +122,14 @@ class Feeder:
         )
         self.buffers: dict[Name, Buffer] = {}
         for name, size in (self.sizes | ({ROW_WEIGHTS: 1} if weighted else {})).items():
-            layout = tiling.layout([n for n in (1 if online else ROWS, size) if n != 1])
-            lanes = self.lanes if self.own_orders or name == ROW_WEIGHTS else 1
-            self.buffers[name] = Buffer(machine.workspace(machine.real, layout.size, lanes, shared), layout)
-        self._picked = machine.local(INDEX, 1 if online else tiling.rows, 1)
+            layout, lanes = (
+                block.plan.table_layout(rows, size),
+                self.lanes if self.own_orders or name == ROW_WEIGHTS else 1,
+            )
+            is_shared = shared and (rows == ROWS or layout.along_rows)
+            spare = tiling.width * (self.keeps_all and not layout.along_rows)  # a slice may read past the end
+            self.buffers[name] = Buffer(machine.workspace(machine.real, layout.size + spare, lanes, is_shared), layout)
+        self._picked = machine.workspace(INDEX, tiling.rows if rows == ROWS else rows, 1)
         self._order: Array | None = None
 
     def pick(self, positions: Span, order: Array | None = None) -> Picked:
@@ -131,7 +147,8 @@ class Feeder:
             )
             if self.own_orders:  # picking them again would cost more than this store
                 self._store(ROW_WEIGHTS, count.value, 0, row_weight)
-            count.value += machine.any(row_weight >= 0 if self.keeps_weightless else row_weight > 0).to(INDEX)
+            is_needed = row_weight >= 0 if self.keeps_weightless else row_weight > 0
+            count.value += 1 if self.keeps_all else machine.any(is_needed).to(INDEX)
             weight.value += where(row_weight > 0, row_weight, 0.0)
             present.value += row_weight >= 0
         if self.online and order is not None and self.prefetches:
@@ -143,15 +160,12 @@ class Feeder:
     def gather(self, slots: Span, moved_by: Any = 0) -> None:
         """Copies these of the picked rows, to `moved_by` slots earlier in the buffers."""
         machine = self.machine
+        if self.buffers[X].layout.along_rows:
+            return self._gather_along_rows()
         for slot in [0] if self.online else machine.loop(*slots):
             picked, target = self._picked.load(slot), slot - moved_by
             if self.own_orders:
-                rows = self._rows(picked)
-                for name, size in self.sizes.items():
-                    for k, values in enumerate(
-                        machine.load_each(self.sources[name], [row * size for row in rows], size)
-                    ):
-                        self._store(name, target, k, values)
+                self._transpose(self._rows(picked), target, 1)
                 continue
             for name in self.sizes:
                 self._copy(name, Index.of(picked), target)
@@ -159,6 +173,37 @@ class Feeder:
                 self._store(ROW_WEIGHTS, target, 0, self.weights.load(picked))
             if not self.online and self.prefetches:
                 self._prefetch(self._picked.load(smaller(slot + _ROWS_AHEAD, slots.last - 1)))
+
+    def _gather_along_rows(self) -> None:
+        """A thread of a team takes the same vectors of rows as it will in the graph's nests."""
+        machine, width = self.machine, self.buffers[X].layout.width
+        whole, rest = divmod(self.rows, width)
+
+        def gather(first: Index, filled: int) -> None:
+            rows = [Index.of(self._picked.load(first + min(k, filled - 1))) for k in range(width)]
+            self._transpose(rows, first, width, filled)
+            if self.weights is not None:
+                weights = machine.joined([self.weights.load(row) for row in rows])
+                self._store(ROW_WEIGHTS, first, 0, machine.padded(weights, width, filled), width)
+
+        thread, threads = self.team or (0, 1)
+        for vector in machine.loop(thread * whole // threads, (thread + 1) * whole // threads):
+            gather(Index.of(vector) * width, width)
+        if rest:
+            with machine.when(thread == 0) if self.team else nullcontext():
+                gather(Index(whole * width), rest)
+
+    def _transpose(self, rows: list[Index], slot: Any, width: int, filled: int = 1) -> None:
+        """Copies x and y, with one row in each lane of a vector."""
+        machine = self.machine
+        for name, size in self.sizes.items():
+            whole, rest = divmod(size, _COLUMNS_AT_ONCE)
+            groups = ((Index.of(group) * _COLUMNS_AT_ONCE, _COLUMNS_AT_ONCE) for group in machine.each(whole))
+            for first, count in chain(groups, [(Index(size - rest), rest)] * bool(rest)):
+                for k, values in enumerate(
+                    machine.load_each(self.sources[name], [row * size + first for row in rows], count)
+                ):
+                    self._store(name, slot, first + k, machine.padded(values, width, filled), width)
 
     def _rows(self, position: Value) -> list[Index]:
         """Each lane's row at a position of its own order."""

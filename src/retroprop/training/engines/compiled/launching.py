@@ -87,7 +87,8 @@ class Launcher:
     def __init__(self, program: Program, plan: Plan, device: torch.device, micro_rows: int) -> None:
         self.program, self.plan, self.device, self.lanes = program, plan, device, plan.schedule.tiling.lanes
         self._captured = {f"captured_{k}": values for k, values in enumerate(plan.captured.values())}
-        most_threads = min(torch.get_num_threads(), plan.schedule.parts or micro_rows // _ROWS_PER_THREAD)
+        least_rows = plan.schedule.tiling.width if plan.schedule.fixed_rows else _ROWS_PER_THREAD
+        most_threads = min(torch.get_num_threads(), plan.schedule.parts or micro_rows // least_rows)
         threads = max(1, most_threads) if plan.schedule.team else 1
         self._team = None if plan.schedule.cuda else Team(program.kernel, threads)
 
@@ -114,10 +115,10 @@ class Launcher:
             cuda.synchronize()
 
     def to_lanes(self, table: Any) -> Any:
-        """A view of [members, …] as [blocks, …, lanes]."""
+        """A view of [members, entries] as [blocks, entries, lanes]."""
         table = indexable(table)
         blocks = table.reshape(-1, self.lanes, *table.shape[1:])
-        return np.moveaxis(blocks, 1, -1) if isinstance(blocks, np.ndarray) else blocks.movedim(1, -1)
+        return blocks.swapaxes(1, -1)
 
     def contiguous_lanes(self, table: Any) -> Any:
         """A copy of the same, on the kernel's device."""
@@ -137,6 +138,11 @@ class Launcher:
         for number, section in enumerate(sections):
             state[:, number][:, plan.places] = self.to_lanes(section)
         return state
+
+
+def as_lines(table: Tensor, dtype: torch.dtype) -> Tensor:
+    """A kernel reads whole numbers as floats."""
+    return table if table.dtype == dtype else table.to(dtype)
 
 
 def indexable(table: Any) -> Any:

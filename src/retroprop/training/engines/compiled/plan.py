@@ -3,25 +3,21 @@
 None of it depends on the number of members, rows or threads, or on the length of the run.
 """
 
-from collections import OrderedDict
-from collections.abc import Callable, Hashable
-from dataclasses import dataclass, fields
-from functools import cached_property, reduce
+import math
+from dataclasses import dataclass, fields, replace
+from functools import cached_property
 from itertools import accumulate
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
-import torch
-from torch import Tensor
 
 from retroprop.compiler import layout as layouts
-from retroprop.compiler.graph import ROWS, Graph, Name
+from retroprop.compiler.graph import Graph, Name, NotCompilable
 from retroprop.compiler.layout import TALLEST_TILE, Layout, Tiling, best_layout, ceil_div
+from retroprop.compiler.placement import Placement
 from retroprop.compiler.routine import captured_values
-from retroprop.compiler.tracing import trace
+from retroprop.compiler.values import BYTES
 from retroprop.formulas.updates import Settings
-from retroprop.networks.architecture import unflatten
-from retroprop.training import step
 from retroprop.training.problem import Problem
 
 CUDA_LANES = 32
@@ -29,11 +25,23 @@ MOST_NARROW_WEIGHTS = 512  # wider nets fill the vectors by themselves, and a bl
 MICRO_BATCH_ROWS = {"one net": 264, "lanes": 12, "cuda": 1}
 DEFERRED_BYTES = 2**11  # of weights; fewer stay close at hand anyway
 TEAM_WORK = 2**18  # multiply-adds in a micro-batch's forward pass, from which threads repay their barriers
-_MOST_PLANS = 128
+MOST_ROWS_SIDE_BY_SIDE = 7  # a module's longer batch fills the vectors by itself
+MODULE_TEAM_WORK = 2**15  # vector operations in a module's step, from which threads repay their barriers
+LANES_BYTES = 2**16  # that a block of modules may keep in the nearest cache, before it takes fewer lanes
+_ALONE_COST = 2  # a lone net's operations wait for each other, where a block's do not
+_MOST_MODULE_BYTES = 2**30
 
 X, Y, ROW_WEIGHTS, LOSS = map(Name, ("x", "y", "row_weights", "loss"))
 SHARE, LIVE, OPENS = map(Name, ("share", "live", "opens"))
+NOISE = Name("seed"), Name("update")
 SETTINGS = tuple(map(Name, Settings._fields))
+
+
+class Variant(NamedTuple):
+    """A graph's name, and its number of rows: ROWS for any number, or None if it takes no rows."""
+
+    name: str
+    rows: int | None
 
 
 class Schedule(NamedTuple):
@@ -55,6 +63,7 @@ class Schedule(NamedTuple):
     validation_weighted: bool = False
     measures: bool = False
     confirms_target: bool = True
+    fixed_rows: bool = False  # whether each graph is for one size of batch, as a module's are
 
     @property
     def partials(self) -> int:
@@ -72,10 +81,30 @@ class Plan:
     """A member's state is cut into `sections`, each with one entry for each weight."""
 
     schedule: Schedule
-    graphs: dict[str, Graph]
+    graphs: dict[Variant, Graph]
     layouts: tuple[Layout, ...]
     sections: tuple[str, ...]
     row_sizes: tuple[int, int]  # of x and of y
+
+    def variants(self, name: str) -> list[Variant]:
+        return [variant for variant in self.graphs if variant.name == name]
+
+    def table_layout(self, rows: int, size: int) -> Layout:
+        """Of a micro-batch's x, y or row weights. A module's vectors run along the rows of a long batch."""
+        tiling = self.schedule.tiling
+        along_rows = self.schedule.fixed_rows and tiling.lanes == 1 and rows > MOST_ROWS_SIDE_BY_SIDE
+        return tiling.layout([n for n in (rows, size) if n != 1], 0 if along_rows else None, along_rows)
+
+    def placement(self, variant: Variant) -> Placement:
+        graph, tiling, named = self.graphs[variant], self.schedule.tiling, {}
+        for node in (node for node in graph.nodes if node.operation in ("input", "store")):
+            if node.detail in (X, Y, ROW_WEIGHTS):
+                named[node.detail] = self.table_layout(variant.rows or 1, math.prod(node.shape) // (variant.rows or 1))
+            elif node.detail.slot is not None:
+                named[node.detail] = self.layouts[node.detail.slot]
+            else:
+                named[node.detail] = best_layout(graph, node, tiling)
+        return Placement(graph, tiling, named)
 
     @cached_property
     def description(self) -> str:
@@ -91,7 +120,8 @@ class Plan:
     @cached_property
     def section_stride(self) -> int:
         # Sections a multiple of the page size apart make loads wait on stores to the other sections.
-        return self.starts[-1] + (0 if self.starts[-1] % 256 else 64)
+        # A slice's last vector may also read past a section's end.
+        return self.starts[-1] + (0 if self.starts[-1] % 256 and not self.schedule.fixed_rows else 64)
 
     @cached_property
     def places(self) -> np.ndarray:
@@ -99,19 +129,25 @@ class Plan:
         return np.concatenate([start + layout.places for start, layout in zip(self.starts, self.layouts, strict=False)])
 
     @cached_property
-    def captured(self) -> dict[str, np.ndarray]:
+    def captured(self) -> dict[Variant, np.ndarray]:
         return {name: captured_values(graph, self.schedule.tiling) for name, graph in self.graphs.items()}
 
 
 def is_narrow(problem: Problem) -> bool:
     """Whether vectors run across the members, and not along each one's layers."""
-    return problem.population and problem.architecture.weight_count <= MOST_NARROW_WEIGHTS
+    narrow = (
+        problem.batch_rows <= MOST_ROWS_SIDE_BY_SIDE if problem.module else problem.weight_count <= MOST_NARROW_WEIGHTS
+    )
+    return problem.population and narrow
 
 
 def choose_schedule(problem: Problem, batch_rows: int, cuda: bool, weighted: bool) -> Schedule:
     vector_bytes, accumulators = layouts.vector_registers()
-    vector, weights = vector_bytes // problem.dtype.itemsize, problem.architecture.weight_count
+    vector, weights = vector_bytes // problem.dtype.itemsize, problem.weight_count
     online, real = batch_rows == 1, str(problem.dtype).removeprefix("torch.")
+    if problem.module:
+        lanes = CUDA_LANES if cuda else vector if is_narrow(problem) else 1
+        return Schedule(real, cuda, _module_tiling(problem, lanes, cuda), weighted, online=online, fixed_rows=True)
     if cuda or is_narrow(problem):
         # Four vectors of members hide each other's latency.
         lanes, accumulators = (CUDA_LANES, 4) if cuda else (4 * vector, accumulators // 4)
@@ -127,126 +163,47 @@ def choose_schedule(problem: Problem, batch_rows: int, cuda: bool, weighted: boo
     )
     team = not problem.population and rows * weights >= TEAM_WORK and rows >= 12
     # Threads must trade either their rows' values or their gradients, so they trade the smaller.
-    few_weights = 2 * weights < rows * sum(problem.architecture.sizes)
+    few_weights = 2 * weights < rows * problem.values_per_row
     parts = (4 if rows * weights >= 8 * TEAM_WORK else 2) if team and few_weights else 0
     defers = online and weights * problem.dtype.itemsize > DEFERRED_BYTES
     return Schedule(real, cuda, tiling, weighted, team, online, batch_rows > most_rows, defers, parts)
 
 
-def training_plan(problem: Problem, cuda: bool, weighted: bool, validation_weighted: bool) -> Plan:
-    schedule = choose_schedule(problem, problem.batch_rows, cuda, weighted)._replace(
-        own_orders=problem.own_orders and problem.shuffles,
-        validates=problem.validation is not None,
-        validation_weighted=validation_weighted,
-        measures=problem.measures,
-        confirms_target=problem.config.confirms_target,
-    )
-    config = problem.config
-    return remembered(
-        problem, (schedule, config.method, config.rule), lambda: _TrainingGraphs(problem, schedule).plan()
-    )
+def _module_tiling(problem: Problem, lanes: int, cuda: bool = False) -> Tiling:
+    vector_bytes, accumulators = layouts.vector_registers()
+    vector, rows = vector_bytes // problem.dtype.itemsize, problem.batch_rows
+    if lanes == 1:
+        return Tiling(vector, 1, accumulators, 4, rows, 1, unrolls=rows == 1, panelled=False)
+    accumulators = 4 if cuda else accumulators * vector // lanes
+    return Tiling(1, lanes, accumulators, min(8, accumulators), rows, 1, unrolls=cuda, panelled=False)
 
 
-_plans: OrderedDict[Hashable, Plan] = OrderedDict()
+def fitted_plan(problem: Problem, schedule: Schedule, graphs: dict[Variant, Graph], sections: tuple[str, ...]) -> Plan:
+    """The first graph chooses the layout of the weights and, for a module, the lanes and whether it takes a team."""
+    first, graph = next(iter(graphs.items()))
+    inputs = {node.detail: node for node in graph.nodes if node.operation == "input"}
+    x_size, y_size = (math.prod(table.shape[1:]) for table in problem.training)
 
-
-def remembered(problem: Problem, key: Hashable, make: Callable[[], Plan]) -> Plan:
-    """Tracing takes longer than a short run."""
-    key = (key, problem.architecture, problem.config.loss, step.own_formulas(problem))
-    _plans[key] = plan = _plans.pop(key, None) or make()
-    if len(_plans) > _MOST_PLANS:
-        _plans.popitem(last=False)
-    return plan
-
-
-class Graphs:
-    """Traces functions of one net's weights and rows."""
-
-    def __init__(self, problem: Problem, schedule: Schedule) -> None:
-        self.problem, self.schedule = problem, schedule
-
-    def section(self, name: str) -> dict[Name, Any]:
-        return {Name(name, slot): (shape, self.problem.dtype) for slot, shape in enumerate(self.problem.shapes)}
-
-    def rows(self, count: int, weighted: bool) -> dict[Name, Any]:
-        sizes, dtype = self.problem.architecture.sizes, self.problem.dtype
-        shapes = {X: (count, sizes[0]), Y: (count, sizes[-1])} | ({ROW_WEIGHTS: (count,)} if weighted else {})
-        return {name: (shape, dtype) for name, shape in shapes.items()}
-
-    def parts(self, given: dict[Name, Tensor], name: str) -> list[Tensor]:
-        return [given[own] for own in self.section(name)]
-
-    def sums(self, label: str, weighted: bool, totals: Callable[..., dict[Name, Tensor]]) -> Graph:
-        """The graph of totals(s, a, y, row weights), over any number of rows."""
-
-        def function(given: dict[Name, Tensor]) -> dict[Name, Tensor]:
-            s, a = step.outputs(self.problem, self.parts(given, "weights"), given[X])
-            return totals(s, a, given[Y], given.get(ROW_WEIGHTS))
-
-        return trace(function, self.section("weights") | self.rows(ROWS, weighted), label)
-
-    def plan_of(self, graphs: dict[str, Graph], sections: tuple[str, ...]) -> Plan:
-        """The first graph chooses the layout of the weights."""
-        graph, tiling = next(iter(graphs.values())), self.schedule.tiling
-        inputs = {node.detail: node for node in graph.nodes if node.operation == "input"}
-        chosen = [
+    def plan_for(tiling: Tiling) -> Plan:
+        chosen = (
             best_layout(graph, inputs[name], tiling) if name in inputs else tiling.layout([n for n in shape if n != 1])
-            for name, (shape, _) in self.section("weights").items()
-        ]
-        sizes = self.problem.architecture.sizes
-        return Plan(self.schedule, graphs, tuple(chosen), sections, (sizes[0], sizes[-1]))
-
-
-class _TrainingGraphs(Graphs):
-    """The whole step is one graph, unless the gradient is summed in parts."""
-
-    def plan(self) -> Plan:
-        problem, schedule = self.problem, self.schedule
-        self.state = ["weights", *(f"state {k}" for k in range(problem.update_rule.memory))]
-        self.partials = [f"partial {k}" for k in range(schedule.partials)]
-        rows = self.rows(1 if schedule.online else ROWS, schedule.weighted)
-        scalars: dict = dict.fromkeys((*SETTINGS, SHARE), ((), problem.dtype)) | {LIVE: ((), torch.bool)}
-        for_update = reduce(dict.__or__, map(self.section, self.state + self.partials), scalars)
-        if self.partials:
-            for_gradient = self.section("weights") | self.section("partial") | rows | {OPENS: ((), torch.bool)}
-            graphs = {"gradient": trace(self._accumulate, for_gradient, "gradient")}
-            graphs["update"] = trace(self._update_from_partials, for_update, "update")
-        else:
-            graphs = {"step": trace(self._step, for_update | rows, "step")}
-        losses = {"training loss": schedule.weighted} if schedule.measures else {}
-        losses |= {"validation loss": schedule.validation_weighted} if schedule.validates else {}
-        for label, weighted in losses.items():
-            graphs[label] = self.sums(label, weighted, lambda *given: {LOSS: step.summed_loss(problem, *given)})
-        return self.plan_of(graphs, (*self.state, "kept", *self.partials))
-
-    def _gradient(self, given: dict[Name, Tensor]) -> tuple[Tensor, Tensor]:
-        x, row_weights = given[X], given.get(ROW_WEIGHTS)
-        x = step.without_idle_rows(x, given[ROW_WEIGHTS]) if self.schedule.masks_lanes else x
-        return step.gradient(self.problem, self.parts(given, "weights"), x, given[Y], row_weights)
-
-    def _update(self, given: dict[Name, Tensor], gradient: Tensor) -> dict[Name, Tensor]:
-        weights, *state = (step.flat(self.parts(given, name)) for name in self.state)
-        gradient = gradient if self.schedule.online else gradient * given[SHARE]
-        settings, live = (
-            Settings(*(given[name] for name in SETTINGS)),
-            given[LIVE] if self.schedule.masks_lanes else None,
+            for name, shape in ((Name("weights", slot), shape) for slot, shape in enumerate(problem.shapes))
         )
-        after = step.update(self.problem, weights, gradient, settings, state, live)
-        return reduce(dict.__or__, map(self._stored, self.state, after))
+        return Plan(schedule._replace(tiling=tiling), graphs, tuple(chosen), sections, (x_size, y_size))
 
-    def _stored(self, name: str, flat: Tensor) -> dict[Name, Tensor]:
-        parts = zip(self.section(name), unflatten(flat, self.problem.shapes), self.problem.trainable, strict=True)
-        return {own: part for own, part, trains in parts if trains}
-
-    def _step(self, given: dict[Name, Tensor]) -> dict[Name, Tensor]:
-        gradient, loss = self._gradient(given)
-        return self._update(given, gradient) | {LOSS: loss}
-
-    def _accumulate(self, given: dict[Name, Tensor]) -> dict[Name, Tensor]:
-        gradient, loss = self._gradient(given)
-        if self.schedule.accumulates:
-            gradient = torch.where(given[OPENS], gradient, gradient + step.flat(self.parts(given, "partial")))
-        return self._stored("partial", gradient) | {LOSS: loss}
-
-    def _update_from_partials(self, given: dict[Name, Tensor]) -> dict[Name, Tensor]:
-        return self._update(given, reduce(torch.add, (step.flat(self.parts(given, name)) for name in self.partials)))
+    plan = plan_for(schedule.tiling)
+    if not schedule.fixed_rows or schedule.cuda:
+        return plan
+    placement, lanes = plan.placement(first), schedule.tiling.lanes
+    size = placement.entries_in_memory * lanes * BYTES[schedule.real]
+    if size > _MOST_MODULE_BYTES:
+        raise NotCompilable("its batches are so long that torch suits them better")
+    if lanes > 1:
+        alone = plan_for(_module_tiling(problem, 1))
+        if alone.placement(first).total_cost * _ALONE_COST < placement.total_cost / lanes * (1 + (size > LANES_BYTES)):
+            return alone
+        more = next((more for more in (4, 2) if more * size <= LANES_BYTES), 1)
+        return plan_for(_module_tiling(problem, more * lanes))
+    is_long = placement.total_cost >= MODULE_TEAM_WORK and problem.batch_rows >= 2 * schedule.tiling.width
+    team = is_long and not problem.population and all(plan.placement(own).rows_stay_apart for own in graphs)
+    return replace(plan, schedule=plan.schedule._replace(team=team))

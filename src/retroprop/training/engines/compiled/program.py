@@ -5,16 +5,18 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from retroprop.compiler.buffers import Buffer
+from retroprop.compiler.graph import ROWS
+from retroprop.compiler.routine import Routine
 from retroprop.compiler.tiles import Span
 from retroprop.compiler.values import Array, Index, Machine, Value, Variable, where
 from retroprop.training.engines.base import HISTORY
 from retroprop.training.engines.compiled.feeding import Block, Feeder
-from retroprop.training.engines.compiled.plan import LIVE, LOSS, OPENS, SETTINGS, SHARE, Plan
+from retroprop.training.engines.compiled.plan import LIVE, LOSS, NOISE, OPENS, SETTINGS, SHARE, Plan, Variant
 from retroprop.training.epochs import Batching, MicroBatch, Runner, train_chunk
 from retroprop.training.state import COLUMN, Counters
 
 ARRAYS = (
-    *("state", "counters", "history", "order", "rate_factors", "measured"),
+    *("state", "counters", "history", "order", "rate_factors", "measured", "dropout_seeds"),
     *(f"{table}_{part}" for table in ("training", "validation") for part in ("x", "y", "weights")),
 )
 INTEGERS = (
@@ -53,6 +55,11 @@ class _KernelRunner(Runner):
         self._scalars = {name: block.scalar(machine.real, block.lanes) for name in (*SETTINGS, LOSS)}
         self._scalars |= {SHARE: block.scalar(machine.real, block.lanes if schedule.accumulates else lanes_apart)}
         self._scalars |= {LIVE: block.scalar("int32", block.lanes), OPENS: block.scalar("int32", 1)}
+        self._scalars |= {name: block.scalar("int32", block.lanes) for name in NOISE}
+        if schedule.fixed_rows:
+            self._scalars[NOISE[0]].array.store(
+                0, machine.members_array("dropout_seeds", "int32", block.number, 1).load(0)
+            )
 
     @property
     def counters(self) -> Counters:  # type: ignore[override]
@@ -80,10 +87,6 @@ class _KernelRunner(Runner):
 
     def train(self, epoch: Value, first: Value, last: Value) -> None:
         block, machine, schedule, own = self.block, self.machine, self.schedule, self._own
-        shared = bool(block.team) and not schedule.parts
-        feeder = Feeder(
-            block, "training", schedule.weighted, shared=shared, online=schedule.online, own_orders=schedule.own_orders
-        )
         start = epoch * machine.integer("order_epoch_stride")
         order = machine.array("order", "int32").after(
             start + block.number * machine.lanes * machine.integer("order_member_stride")
@@ -91,33 +94,51 @@ class _KernelRunner(Runner):
         rate = own.lr.value * machine.array("rate_factors", "float64").load(epoch)
         for name, value in zip(SETTINGS, (rate, own.momentum.value, own.weight_decay.value), strict=False):
             self._scalars[name].array.store(0, value)
-        buffers = self._scalars | feeder.buffers
+        buffers = dict(self._scalars)
         for name in block.plan.sections:
             buffers |= block.parameters(name)
-        update = block.routine("update" if schedule.partials else "step", buffers, block.team, schedule.defers)
-        batch_loss, batch_rows, batch_weight = self._batch
+        shared, steps = bool(block.team) and not schedule.parts, []
+        for variant in block.plan.variants("update" if schedule.partials else "step"):
+            feeder = Feeder(
+                block,
+                "training",
+                schedule.weighted,
+                variant.rows or ROWS,
+                shared=shared,
+                own_orders=schedule.own_orders,
+            )
+            steps.append((feeder, block.routine(variant, buffers | feeder.buffers, block.team, schedule.defers)))
         for number in machine.loop(first, last):
             micro_batch = self.batching.micro_batch(number)
-            opens, closes = micro_batch[2:] if schedule.accumulates else (True, True)
-            picked = feeder.pick(Span(micro_batch.first, micro_batch.last), order)
-            batch_rows.value = where(opens, -0.0, batch_rows.value) + picked.present
-            batch_weight.value = where(opens, -0.0, batch_weight.value) + picked.weight
-            if schedule.partials:
-                loss = self._accumulate(feeder, buffers, micro_batch, picked.count)
-                batch_loss.value = where(opens, -0.0, batch_loss.value) + loss
-            live = batch_weight.value > 0 if schedule.weighted else True
-            with block.when(closes & (live if live is True else machine.any(live))):
-                self._updates.value += live
-                self._scalars[SETTINGS[-1]].array.store(0, own.updates.value + self._updates.value)
-                self._scalars[SHARE].array.store(0, 1 / batch_rows.value)
-                self._scalars[LIVE].array.store(0, live)
-                rows = block.own_rows(picked.count)
-                if not schedule.partials:
-                    feeder.gather(rows)
-                update.run(Span(0, picked.count), rows)
-                block.wait()
-                own.epoch_loss.value += batch_loss.value if schedule.partials else self._scalars[LOSS].array.load(0)
-        update.settle()
+            for feeder, update in steps:
+                with block.when(True if len(steps) == 1 else micro_batch.last - micro_batch.first == feeder.rows):
+                    self._train_on(micro_batch, order, feeder, update, buffers)
+        for _, update in steps:
+            update.settle()
+
+    def _train_on(self, micro_batch: MicroBatch, order: Array, feeder: Feeder, update: Routine, buffers: dict) -> None:
+        block, schedule, own = self.block, self.schedule, self._own
+        batch_loss, batch_rows, batch_weight = self._batch
+        opens, closes = micro_batch[2:] if schedule.accumulates else (True, True)
+        picked = feeder.pick(Span(micro_batch.first, micro_batch.last), order)
+        batch_rows.value = where(opens, -0.0, batch_rows.value) + picked.present
+        batch_weight.value = where(opens, -0.0, batch_weight.value) + picked.weight
+        if schedule.partials:
+            loss = self._accumulate(feeder, buffers | feeder.buffers, micro_batch, picked.count)
+            batch_loss.value = where(opens, -0.0, batch_loss.value) + loss
+        live: Any = batch_weight.value > 0 if schedule.weighted else True
+        with block.when(closes & (live if live is True else self.machine.any(live))):
+            self._updates.value += live
+            number = own.updates.value + self._updates.value
+            known = {SETTINGS[-1]: number, NOISE[1]: number.to("int64"), SHARE: 1 / batch_rows.value, LIVE: live}
+            for name, value in known.items():
+                self._scalars[name].array.store(0, value)
+            rows = block.own_rows(picked.count)
+            if not schedule.partials:
+                feeder.gather(rows)
+            update.run(Span(0, picked.count), rows)
+            block.wait()
+            own.epoch_loss.value += batch_loss.value if schedule.partials else self._scalars[LOSS].array.load(0)
 
     def _accumulate(self, feeder: Feeder, buffers: dict, micro_batch: MicroBatch, count: Any) -> Value:
         """Adds the micro-batch's gradient to the partial ones, and returns its loss."""
@@ -125,7 +146,9 @@ class _KernelRunner(Runner):
         first_partial = block.plan.sections.index("partial 0")
         self._scalars[OPENS].array.store(0, micro_batch.opens_batch)
         if not parts:
-            routine = block.routine("gradient", buffers | block.parameters("partial", first_partial), block.team)
+            routine = block.routine(
+                Variant("gradient", ROWS), buffers | block.parameters("partial", first_partial), block.team
+            )
             feeder.gather(rows := block.own_rows(count))
             routine.run(Span(0, count), rows)
             block.wait()
@@ -135,7 +158,7 @@ class _KernelRunner(Runner):
         for part, rows in block.parts_of(count, parts):
             own = block.parameters("partial", first_partial + part) | {LOSS: Buffer(losses.after(part), loss.layout)}
             feeder.gather(rows, moved_by=rows.first)
-            block.routine("gradient", buffers | own, None).run(Span(0, rows.last - rows.first))
+            block.routine(Variant("gradient", ROWS), buffers | own, None).run(Span(0, rows.last - rows.first))
         block.wait()
         return sum(losses.load(part).to("float64") for part in range(parts))  # type: ignore[return-value]
 

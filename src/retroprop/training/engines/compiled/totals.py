@@ -8,52 +8,68 @@ import torch
 from torch import Tensor
 
 from retroprop.compiler.buffers import Buffer
-from retroprop.compiler.graph import Name
+from retroprop.compiler.graph import Name, Node
 from retroprop.compiler.layout import ceil_div
 from retroprop.compiler.values import Machine
 from retroprop.training.engines.compiled.feeding import Block
-from retroprop.training.engines.compiled.launching import Launcher, Program
-from retroprop.training.engines.compiled.plan import Graphs, Plan, choose_schedule, remembered
+from retroprop.training.engines.compiled.graphs import Graphs, remembered, row_counts
+from retroprop.training.engines.compiled.launching import Launcher, Program, as_lines
+from retroprop.training.engines.compiled.plan import Plan, choose_schedule, fitted_plan
 from retroprop.training.problem import Examples, Problem
 
 _ARRAYS, _INTEGERS = ("state", "totals", "table_x", "table_y", "table_weights"), ("blocks", "table_rows")
+_TEAM_WORK = 2**23  # multiply-adds in all, which repay starting a thread
 _LONG_BATCH = 2**20
 
 
 class CompiledTotals:
-    """function(s, a, y, row weights) returns numbers and vectors, each already summed over its rows."""
+    """function(an evaluation, y, row weights) returns numbers and vectors, each already summed over its rows."""
 
-    def __init__(self, problem: Problem, function: Callable, key: Hashable, cuda: bool, weighted: bool) -> None:
-        schedule = choose_schedule(problem, _LONG_BATCH, cuda, weighted)._replace(accumulates=False, parts=0)
+    def __init__(
+        self, problem: Problem, function: Callable, key: Hashable, cuda: bool, weighted: bool, table: Examples
+    ) -> None:
+        schedule = choose_schedule(
+            problem, problem.batch_rows if problem.module else _LONG_BATCH, cuda, weighted
+        )._replace(accumulates=False, parts=0)
 
         def named(*given: Any) -> dict[Name, Tensor]:
             return {Name(f"total {k}"): total for k, total in enumerate(function(*given))}
 
         def make() -> Plan:
             graphs = Graphs(problem, schedule)
-            return graphs.plan_of({"totals": graphs.sums("totals", weighted, named)}, ("weights",))
+            graphs.add_sums("totals", table, weighted, named)
+            return fitted_plan(problem, schedule, graphs.graphs, ("weights",))
 
-        self.plan, self.device = remembered(problem, (schedule, key), make), problem.device
+        self.plan, self.device = remembered(problem, (schedule, key, row_counts(problem, table)), make), problem.device
         self.program = Program.of(self.plan, _write_totals, _ARRAYS, _INTEGERS)
 
     def __call__(self, weights: Tensor, examples: Examples, row_weights: Tensor | None) -> np.ndarray:
         """[members, the totals laid end to end]"""
         members, rows = len(weights), len(examples.x)
-        launch = Launcher(self.program, self.plan, self.device, min(rows, self.plan.schedule.tiling.rows))
+        is_short = rows * weights.shape[1] < _TEAM_WORK and not self.plan.schedule.fixed_rows
+        launch = Launcher(
+            self.program, self.plan, self.device, 1 if is_short else min(rows, self.plan.schedule.tiling.rows)
+        )
         blocks = ceil_div(members, launch.lanes)
         if members % launch.lanes:
             padded = np.minimum(np.arange(blocks * launch.lanes), members - 1)
             weights, row_weights = weights[padded], None if row_weights is None else row_weights[padded]
-        size = sum(sum(store.shape) or 1 for store in self.plan.graphs["totals"].stores)
+        size = sum(sum(store.shape) or 1 for store in _stores(self.plan))
         totals = torch.zeros(blocks, size, launch.lanes, dtype=torch.float64, device=self.device)
         arguments = {"state": launch.packed([weights]), "totals": totals, "blocks": blocks, "table_rows": rows}
         arguments |= {"table_weights": None if row_weights is None else launch.contiguous_lanes(row_weights)}
-        launch(arguments | {"table_x": examples.x, "table_y": examples.y})
+        launch(
+            arguments | {"table_x": as_lines(examples.x, weights.dtype), "table_y": as_lines(examples.y, weights.dtype)}
+        )
         return totals.cpu().numpy().transpose(0, 2, 1).reshape(-1, size)[:members]
 
 
+def _stores(plan: Plan) -> list[Node]:
+    return next(iter(plan.graphs.values())).stores
+
+
 def _write_totals(machine: Machine, plan: Plan) -> None:
-    stores = plan.graphs["totals"].stores
+    stores = _stores(plan)
     for number in machine.blocks():
         block, results = Block(machine, plan, number), {}
         for store in stores:
