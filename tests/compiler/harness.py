@@ -34,7 +34,7 @@ def traced(function, tensors, with_rows=()):
     return trace(by_name, inputs)
 
 
-def compiled(function, members, tiling=ALONG_ENTRIES, with_rows=(), runs=1, defers=False):
+def compiled(function, members, tiling=ALONG_ENTRIES, with_rows=()):
     """Each member's tensors after the compiled function has run, without their axes of size 1."""
     graph = traced(function, members[0], with_rows)
     rows = len(members[0][with_rows[0]]) if with_rows else 0
@@ -48,10 +48,8 @@ def compiled(function, members, tiling=ALONG_ENTRIES, with_rows=(), runs=1, defe
         for block in machine.blocks():
             arrays = {name: machine.members_array(name, kinds[name], block, 0) for name in nodes}
             buffers = {Name(name): Buffer(arrays[name], layouts[name]) for name in nodes}
-            routine = Routine(machine, graph, tiling, buffers, machine.array("captured", "float64"), defers=defers)
-            for _ in machine.loop(0, runs):
-                routine.run(Span(0, machine.integer("rows")))
-            routine.settle()
+            routine = Routine(machine, graph, tiling, buffers, machine.array("captured", "float64"))
+            routine.run(Span(0, machine.integer("rows")))
         return machine
 
     memory, places = {}, {}

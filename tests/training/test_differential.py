@@ -13,6 +13,7 @@ import torch
 from retroprop.compiler.cpu import CpuMachine
 from retroprop.compiler.routine import Routine
 from retroprop.compiler.tiles import Tiles
+from retroprop.training import loop
 from retroprop.training.engines.compiled.engine import CompiledEngine
 from retroprop.training.engines.compiled.plan import Schedule
 from tests.fuzzing import ROUNDS, SEED
@@ -87,6 +88,14 @@ def test_the_kernel_matches_a_plain_loop_on_any_number_of_threads(region, round_
         found = case.by_the_kernel(case.threads)
         case.assert_matches_torch(found)
         assert same_bits(found, case.by_the_kernel(1))
+
+
+@pytest.mark.parametrize("region", ["wide online", "long batches", "two parts, long batches", "lanes in long batches"])
+def test_where_a_chunk_ends_changes_no_bit(region, monkeypatch):
+    expected = {case: case.by_the_kernel(1) for case in drawn_cases(region, 0)}
+    monkeypatch.setattr(loop, "_CHUNK_SECONDS", 0)  # each chunk is then one micro-batch
+    for case, outcomes in expected.items():
+        assert same_bits(case.by_the_kernel(1), outcomes), case
 
 
 @cache

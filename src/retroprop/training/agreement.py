@@ -47,7 +47,7 @@ def engine_gap(trainer: Trainer, *others: Trainer) -> float:
 
 
 class Gaps(Observer):
-    """By epoch: the gap between the two ways' gradients and updates at one set of weights, and between their weights."""
+    """By epoch: the gap between the ways' gradients and updates at one set of weights, and between their weights."""
 
     def __init__(self, by_delta: Trainer, by_autograd: Trainer, every: int) -> None:
         self.by_delta, self.by_autograd, self.every = by_delta, by_autograd, every
