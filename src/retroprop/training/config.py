@@ -55,6 +55,8 @@ class Config:
         check_count("epochs", self.epochs, least=0)
         check_count("batch_size", self.batch_size, optional=True)
         check_count("patience", self.patience, optional=True)
+        if self.shuffle not in (True, False):
+            raise ValueError(f"shuffle is True or False, not {self.shuffle!r}")
         if self.schedule is not None and not callable(self.schedule):
             raise ValueError(f"schedule is a name, an rp.Schedule or a function of the epoch, not {self.schedule!r}")
         self._check_optimizer()
@@ -188,4 +190,7 @@ def engines_by_method(engine: str | Sequence[str] | None) -> dict[str, str | Non
     names = [engine] if isinstance(engine, str) else list(engine or ())
     if unknown := set(names).difference(*ENGINES.values()):
         raise ValueError(f"unknown engine {unknown.pop()!r}: the engines are {ENGINES}")
-    return {method: next((name for name in names if name in own), None) for method, own in ENGINES.items()}
+    by_method = {method: [name for name in names if name in own] for method, own in ENGINES.items()}
+    if any(len(own) > 1 for own in by_method.values()):
+        raise ValueError(f"engine= names at most one engine for each way, not {names}")
+    return {method: own[0] if own else None for method, own in by_method.items()}
