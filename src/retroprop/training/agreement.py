@@ -13,7 +13,7 @@ from retroprop.training.trainer import Trainer
 
 
 def sample_of(problem: Problem) -> np.ndarray | slice:
-    """Rows for a look at the gradient: all of them, or a random 4,096, and for a wide net as few as 256."""
+    """Rows to sample the gradient on: all of them, or a random 4,096, and for a wide net as few as 256."""
     most = min(4096, max(256, 2**25 // problem.architecture.weight_count))
     return slice(None) if problem.rows <= most else np.random.default_rng(0).choice(problem.rows, most, replace=False)
 
@@ -63,7 +63,8 @@ class Gaps(Observer):
         replayed = [engine_gap(first, second)] if alike else [engine_gap(first), engine_gap(second)]
         # A replay of NaN tells nothing, and loses.
         self.gradients[first.run.epochs] = max(formulas_gap(first), *replayed)
-        self.weights[first.run.epochs] = (first.network.read() - second.network.read()).abs().max().item()
+        if first.run.epochs == second.run.epochs or not (first.running and second.running):
+            self.weights[first.run.epochs] = (first.network.read() - second.network.read()).abs().max().item()
 
 
 class Audit(Observer):

@@ -77,7 +77,8 @@ def _manifest(folder: Path) -> dict[str, Any]:
         return {}
     try:
         stored = json.loads(path.read_bytes())
-        is_newer, _ = stored["version"] > checksummed.VERSION, stored["fingerprint"]
+        is_newer = stored["version"] > checksummed.VERSION
+        bytes.fromhex(stored["fingerprint"] + (stored.get("version_1") or ""))
     except (ValueError, LookupError, TypeError):
         raise ValueError(f"{str(path)!r} is damaged, or is not a sweep's; delete it, or use a new folder") from None
     if is_newer:
@@ -102,9 +103,11 @@ def _fingerprint(grid: Grid) -> str:
             (*problem.architecture.sizes, *problem.trainable),
             *(layer.has_bias for layer in problem.architecture.layers),
         ]
-        formulas = (*(layer.activation for layer in problem.architecture.layers), config.loss, config.rule)
-        names = tuple(formula.name for formula in formulas)
-        facts.append((layers, names, problem.architecture.step, problem.device.type, step.own_formulas(problem)))
+        formulas: Any = (*(layer.activation for layer in problem.architecture.layers), config.loss, config.rule)
+        formula_names = tuple(formula.name for formula in formulas)
+        facts.append(
+            (layers, formula_names, problem.architecture.step, problem.device.type, step.own_formulas(problem))
+        )
         arrays += [
             frozen,
             rate_factors(config.schedule, range(config.epochs if config.schedule else 0)).astype(np.float32),
