@@ -25,6 +25,7 @@ REGISTERS = [(16, 12), (32, 12), (64, 24)]
 REGIONS = {
     "tiny online": ([(1, 4), (2, 5), (1, 3)], (1, 1), (0, 0), {}),
     "wide online": ([(30, 90), (70, 150), (1, 9)], (1, 1), (0, 0), {}),
+    "deferred updates": ([(30, 90), (20, 150), (1, 9)], (1, 1), (0, 0), {"optimizer": "sgd"}),
     "pairs of rows": ([(1, 40), (1, 40), (1, 5)], (2, 3), (0, 0), {}),
     "short batches": ([(1, 70), (1, 70), (1, 20), (1, 5)], (4, 15), (0, 0), {}),
     "batches": ([(1, 20), (1, 40), (1, 5)], (16, 100), (0, 0), {}),
@@ -90,7 +91,7 @@ def test_the_kernel_matches_a_plain_loop_on_any_number_of_threads(region, round_
         assert same_bits(found, case.by_the_kernel(1))
 
 
-@pytest.mark.parametrize("region", ["wide online", "long batches", "two parts, long batches", "lanes in long batches"])
+@pytest.mark.parametrize("region", ["deferred updates", "long batches", "four parts", "lanes in long batches"])
 def test_where_a_chunk_ends_changes_no_bit(region, monkeypatch):
     expected = {case: case.by_the_kernel(1) for case in drawn_cases(region, 0)}
     monkeypatch.setattr(loop, "_CHUNK_SECONDS", 0)  # each chunk is then one micro-batch
