@@ -64,6 +64,7 @@ class Gaps(Observer):
         # A replay of NaN tells nothing, and loses.
         self.gradients[first.run.epochs] = max(formulas_gap(first), *replayed)
         if first.run.epochs == second.run.epochs or not (first.running and second.running):
+            if first.run.epochs == second.run.epochs or not (first.running and second.running):
             self.weights[first.run.epochs] = (first.network.read() - second.network.read()).abs().max().item()
 
 
