@@ -20,6 +20,17 @@ from retroprop.layers import (
 )
 
 __all__ = [
-    *("activations", "arithmetic", "attention", "convolution", "dense", "dropout", "embedding", "losses"),
-    *("normalisation", "pooling", "recurrent", "reductions", "shaping"),
+    "activations",
+    "arithmetic",
+    "attention",
+    "convolution",
+    "dense",
+    "dropout",
+    "embedding",
+    "losses",
+    "normalisation",
+    "pooling",
+    "recurrent",
+    "reductions",
+    "shaping",
 ]

@@ -48,7 +48,7 @@ class Batching(NamedTuple):
 
 
 class Runner(ABC):
-    """What the epochs need of an engine. Epochs count from the start of the chunk, and values have one entry a member."""
+    """What the epochs need of an engine. Epochs count from the start of the chunk, and values are one a member."""
 
     batching: Batching
     counters: Counters

@@ -13,7 +13,7 @@ _MOST_ROWS_LISTED = 7  # so few rows have so few orders that picking one from a 
 
 
 class Orders:
-    """Without seeds, the table's own order. It uses only PCG64's raw bits, which numpy keeps the same in every release."""
+    """Without seeds, the table's own order. It uses only PCG64's raw bits, which every numpy release keeps."""
 
     def __init__(self, seeds: np.ndarray | None, rows: int) -> None:
         self.rows, self.members = rows, 1 if seeds is None else len(seeds)
