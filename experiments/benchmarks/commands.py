@@ -73,7 +73,10 @@ def sweep(options):
 
 
 def book(options):
-    """The plain loops would take half an hour, so they are timed per update, on the three long experiments."""
+    """The plain loops would take half an hour, so they are timed per update, on the three long experiments.
+
+    The command gets an empty PATH, so it can find no C++ compiler.
+    """
     table = Table("retroprop book", "cache", "seconds", "PyTorch loops, one way", "lead")
     work = [([2, 4, 4, 1], 4, 8000), ([7, 4, 4, 4], 10, 8000), ([1, 5, 5, 1], 361, 10_000)]
     plain = 0
@@ -81,14 +84,9 @@ def book(options):
         plain += epochs * options.timer.per_epoch({0: peers.torch_loop(Task(sizes, rows, dtype=torch.float64))})[0]
     words = ["book", "xor", "--epochs", "5", "--no-log"] if options.quick else ["book"]
     with tempfile.TemporaryDirectory() as folder:
-        caches = {
-            "RETROPROP_CACHE_DIR": f"{folder}/cache",
-            "TORCHINDUCTOR_CACHE_DIR": f"{folder}/torch",
-            "TMPDIR": folder,
-        }
         for cache in ("empty", "filled"):
-            seconds, _ = command(*words, cwd=folder, **caches)
-            table.row(cache, seconds, plain, ratio(plain / seconds, 10))
+            seconds, _ = command(*words, cwd=folder, RETROPROP_CACHE_DIR=f"{folder}/cache", PATH="")
+            table.row(cache, seconds, plain, ratio(plain / seconds, 35))
 
 
 def drawn_table(draw, rows):

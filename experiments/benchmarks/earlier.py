@@ -79,13 +79,15 @@ def cases(options):
 
 def against(options):
     """`--against` names the commit. Its dependencies must be installed."""
-    commit = options.against
+    if not (commit := options.against):
+        return print("\nNo commit was named with --against, so that suite is left out.")
     columns = (f"delta at {commit}", "delta", "time, now over then", "autograd", "autograd over delta")
     table = Table("Beside an earlier commit, ns a row and net", "nets", *columns)
     with ExitStack() as stack:
         folder = stack.enter_context(tempfile.TemporaryDirectory())
         archive = subprocess.run(["git", "archive", commit, "src"], cwd=ROOT, capture_output=True, check=True).stdout
-        tarfile.open(fileobj=io.BytesIO(archive)).extractall(folder, filter="data")
+        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
+            files.extractall(folder, filter="data")
         then, now = Version(Path(folder, "src"), stack), Version(ROOT / "src", stack)
 
         def racers(case):
@@ -98,7 +100,7 @@ def against(options):
                 name, before, delta, ratio(delta / before, 1.1, True), autograd, ratio(autograd / delta, 1.25, True)
             )
 
-        for case in cases(options)[options.only]:
+        for case in cases(options):
             task, members, three = Task(**case[0]), case[1], racers(case)
             for way in ("delta", "autograd"):
                 same_learning(task, three["then"], three[way])

@@ -2,6 +2,7 @@
 
 import tempfile
 from contextlib import contextmanager
+from functools import partial
 from unittest import mock
 
 import numpy as np
@@ -9,7 +10,7 @@ import torch
 
 import retroprop as rp
 from experiments.benchmarks import peers
-from experiments.benchmarks.race import Table, Task, ours, ratio, same_learning, seconds_of
+from experiments.benchmarks.race import Table, Task, ours, ratio, same_learning
 
 ONLINE = [[2, 4, 4, 1], [7, 4, 4, 4], [1, 8, 8, 1], [64, 32, 10], [784, 30, 10]]
 BATCHES = [([64, 32, 10], 32, 2), ([30, 100, 1], 200, 2), ([784, 256, 10], 128, 1.2)]
@@ -84,19 +85,35 @@ def cliffs(options):
         table.row(Task(shape).name, *cells)
 
 
+def team(options):
+    table = Table("What the team of threads gains, ns a row", "net", "one thread", "all threads", "gain")
+    threads = torch.get_num_threads()
+
+    def on_threads(count, racer, epochs):
+        torch.set_num_threads(count)
+        racer(epochs)
+        torch.set_num_threads(threads)
+
+    for sizes, batch in (([784, 256, 10], 128), ([784, 30, 10], 32), ([30, 100, 1], 200))[: 1 if options.quick else 3]:
+        task = Task(sizes, 2048, batch)
+        seconds = options.timer.per_epoch({count: partial(on_threads, count, ours(task)) for count in (1, threads)})
+        one, several = (seconds[count] / task.rows * 1e9 for count in (1, threads))
+        table.row(task.name, one, several, ratio(one / several))
+
+
 def autograd(options):
     draw = np.random.default_rng(options.seed + 2)
-    table = Table("The autograd way, µs an update", "net", "engine", "retroprop", "PyTorch loop", "lead", "compile, s")
-    small = [Task([2, 4, 4, 1], 4), Task([1, 5, 5, 1], 361, dtype=torch.float64), Task(drawn_sizes(draw, 40), 128)]
-    others = [Task([64, 32, 10], 256, 32), Task([2, 4, 4, 1], 4, 4), Task([784, 256, 10], 1024, 128)]
-    cases = [(task, "eager", 1.5) for task in small + others] + [(task, "compiled", 20) for task in small]
-    for task, engine, target in cases[: 1 if options.quick else None]:
-        way = {"method": "autograd", "engine": engine}
-        compiling = compile_seconds(task, **way) if engine == "compiled" else None
-        racers = {"ours": ours(task, **way), "torch": peers.torch_loop(task)}
-        same_learning(task, *racers.values())
-        us = {name: s * task.batch / task.rows * 1e6 for name, s in options.timer.per_epoch(racers).items()}
-        if engine == "compiled":  # a run just long enough to be compiled by default
-            epochs = -(-100_000 // task.rows)
-            us["ours"] = seconds_of(lambda: racers["ours"](epochs)) / (epochs * task.rows) * 1e6  # noqa: B023
-        table.row(task.name, engine, us["ours"], us["torch"], ratio(us["torch"] / us["ours"], target), compiling)
+    columns = ("delta", "autograd", "over delta", "eager autograd", "PyTorch loop", "lead", "compile, s")
+    table = Table("The autograd way, ns a row", "net", *columns)
+    tasks = [Task([2, 4, 4, 1], 4), Task([1, 5, 5, 1], 361, dtype=torch.float64), Task(drawn_sizes(draw, 40), 128)]
+    tasks += [Task([64, 32, 10], 256, 32), Task([784, 256, 10], 1024, 128), Task([16] * 51, 64)]
+    for task in tasks[: 1 if options.quick else None]:
+        compiling = compile_seconds(task, method="autograd")
+        racers = {"delta": ours(task), "autograd": ours(task, method="autograd")}
+        racers |= {"eager": ours(task, method="autograd", engine="eager"), "torch": peers.torch_loop(task)}
+        same_learning(task, racers["autograd"], racers["torch"])
+        delta, autograd, eager, plain = (s / task.rows * 1e9 for s in options.timer.per_epoch(racers).values())
+        name = task.name if len(task.sizes) < 10 else f"{len(task.sizes) - 1} layers of {task.sizes[0]}"
+        table.row(
+            name, delta, autograd, ratio(autograd / delta, 1.25, True), eager, plain, ratio(plain / autograd), compiling
+        )

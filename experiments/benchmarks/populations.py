@@ -1,7 +1,5 @@
 """Many nets through `rp.sweep`, with its start-up and its table included."""
 
-from itertools import islice
-
 import numpy as np
 import torch
 
@@ -9,7 +7,7 @@ import retroprop as rp
 from experiments.benchmarks import peers
 from experiments.benchmarks.commands import in_new_process
 from experiments.benchmarks.one_net import drawn_sizes
-from experiments.benchmarks.race import Table, Task, ratio, same_learning, seconds_of
+from experiments.benchmarks.race import Table, Task, ratio, same_learning
 
 NAMED = [([2, 2, 1], 4096, 4, 10), ([7, 5, 4], 4096, 10, 10), ([17, 3, 1], 1024, 256, 10), ([64, 32, 10], 128, 256, 3)]
 
@@ -56,22 +54,16 @@ def populations(options):
 
 
 def autograd_populations(options):
-    columns = ("torch.func.vmap", "eager", "lead", "compiled", "lead")
+    columns = ("delta", "autograd", "over delta", "torch.func.vmap", "lead")
     table = Table("Populations by autograd, ns a row and net", "nets", *columns)
-    online = [(task, nets) for task, nets, _ in islice(cases(options), 5)]
+    online = [(task, nets) for task, nets, _ in cases(options)]
     for task, nets in online + ([] if options.quick else list(batched_cases(options))):
-        racers = {"eager": ours(task, len(nets), method="autograd", engine="eager")}
+        racers = {way: ours(task, len(nets), method=way) for way in ("delta", "autograd")}
         racers["vmap"] = last_of(peers.torch_vmap(task, nets))
-        same_learning(task, *racers.values())
-        seconds, cells = options.timer.per_epoch(racers), []
-        if not options.quick and task.batch == 1:  # a run just long enough to be compiled by default
-            compiled, epochs = ours(task, len(nets), method="autograd", engine="compiled"), -(-20_000 // task.rows)
-            same_learning(task, compiled, racers["vmap"])
-            seconds["compiled"] = seconds_of(lambda: compiled(epochs)) / epochs  # noqa: B023
-        ns = {name: value / task.rows / len(nets) * 1e9 for name, value in seconds.items()}
-        for name in ("eager", "compiled"):
-            cells += [ns[name], ratio(ns["vmap"] / ns[name], 2)] if name in ns else [None, None]
-        table.row(f"{len(nets):,} × {task.name}", ns["vmap"], *cells)
+        same_learning(task, racers["autograd"], racers["vmap"])
+        delta, autograd, vmap = (s / task.rows / len(nets) * 1e9 for s in options.timer.per_epoch(racers).values())
+        cells = (delta, autograd, ratio(autograd / delta, 1.25, True), vmap, ratio(vmap / autograd, 10))
+        table.row(f"{len(nets):,} × {task.name}", *cells)
 
 
 MILLION = """

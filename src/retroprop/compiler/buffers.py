@@ -8,15 +8,15 @@ from retroprop.compiler.values import Array, Index, Value
 
 
 class Place(NamedTuple):
-    """One vector of a nest. It runs along `axis` from `index`, and only its first `filled` numbers are entries."""
+    """One vector of a nest. It runs along `axis` from `start`, and only its first `filled` numbers are entries."""
 
-    index: tuple[Index, ...]
+    start: tuple[Index, ...]
     axis: int | None = None
     width: int = 1
     filled: int = 1
 
     def moved(self, steps: int) -> tuple[Index, ...]:
-        return tuple(index + steps if axis == self.axis else index for axis, index in enumerate(self.index))
+        return tuple(index + steps if axis == self.axis else index for axis, index in enumerate(self.start))
 
 
 class Buffer(NamedTuple):
@@ -56,7 +56,7 @@ class Access(NamedTuple):
         return place.width > 1 and runs_along(self.axes, place.axis)
 
     def load(self, place: Place) -> Value:
-        machine, offset = self.array.machine, self.offset(place.index)
+        machine, offset = self.array.machine, self.offset(place.start)
         if not self.is_vector(place):
             return self.array.load(offset)
         if not self.layout.serves(self.axes, place.axis):
@@ -66,7 +66,7 @@ class Access(NamedTuple):
         return value if self._is_padded(place) else machine.padded(value, place.width, place.filled)
 
     def store(self, place: Place, value: Value) -> None:
-        machine, offset = self.array.machine, self.offset(place.index)
+        machine, offset = self.array.machine, self.offset(place.start)
         if place.width == 1:
             return self.array.store(offset, value)
         value = machine.fit(value, self.array.kind, place.width)

@@ -3,7 +3,7 @@
 import math
 from typing import NamedTuple
 
-from retroprop.compiler.graph import Edge, Graph, Name, Node
+from retroprop.compiler.graph import Edge, Graph, Name, Node, renamed
 from retroprop.compiler.schedule import Cut
 
 
@@ -46,7 +46,7 @@ def _rank_one_update(graph: Graph, store: Node) -> tuple[Node, list[Edge]] | Non
         return None
     if not all(edge.is_plain for edge in (*updated.operands, *product.operands)):
         return None
-    sides = [Edge(side.node, tuple(product_axes[axis] for axis in side.axes)) for side in product.operands]
+    sides = [Edge(side.node, renamed(side.axes, product_axes)) for side in product.operands]
     dots = [reader for reader, _ in graph.readers[matrix] if reader is not updated]
     read_once = all(
         dot.operation == "dot"

@@ -45,7 +45,7 @@ def runs_along(axes: Axes, axis: int | None) -> bool:
     return any(step_along(entry, axis) for entry in axes)
 
 
-def renamed(axes: Axes, new: Sequence[int]) -> Axes:
+def renamed(axes: Axes, new: Sequence[Any]) -> Axes:
     return tuple(
         Affine(entry.offset, tuple((new[axis], step) for axis, step in entry.terms))
         if isinstance(entry, Affine)

@@ -81,7 +81,7 @@ class Layout:
     along_rows: bool = False
 
     def serves(self, axes: Axes, axis: int | None) -> bool:
-        """Whether a nest with these axes through the tensor finds a vector along its `axis` in one piece, or needs none."""
+        """Whether a nest with these axes through the tensor finds its vectors in one piece, or needs none."""
         if not runs_along(axes, axis):
             return True
         steps = [step_along(entry, axis) for entry in axes]

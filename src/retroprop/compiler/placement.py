@@ -41,7 +41,7 @@ class Placement:
         self.layouts[node] = self.layouts[whole]
 
     def accesses(self, nest: Nest) -> list[tuple[Node, Layout, Axes]]:
-        """Each reader or writer of a tensor that is already laid out, with that layout and the nest's axes through it."""
+        """Each reader or writer of a tensor that is already laid out, with that layout and the nest's axes."""
         found = [(reader, edge.node, nest.axes_of(reader, edge)) for reader, edge in nest.loads]
         for node in nest.nodes:
             if node.operation in ("store", "piece"):
@@ -63,9 +63,9 @@ class Placement:
             return min(reversed(range(len(nest.shape))), key=lambda axis: self.cost(nest, axis))
         # Tiles must follow the panels, so it is that of a tensor which the nest stores, or else reads whole.
         for user, layout, axes in sorted(self.accesses(nest), key=lambda access: access[0].operation != "store"):
-            if not user.reduced and sorted(k for k in axes if isinstance(k, int)) == list(range(len(nest.shape))):
-                if isinstance(axis := axes[layout.axis or 0], int):
-                    return axis
+            is_whole = sorted(k for k in axes if isinstance(k, int)) == list(range(len(nest.shape)))
+            if is_whole and not user.reduced and isinstance(axis := axes[layout.axis or 0], int):
+                return axis
         return self.tiling.layout(nest.shape).axis
 
     def across(self, nest: Nest, node: Node, axis: int | None) -> int | None:

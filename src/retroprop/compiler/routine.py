@@ -63,8 +63,8 @@ class Routine:
             self._settling = Routine(machine, settling, tiling, named)
         self.placement = Placement(graph, tiling, {name: buffer.layout for name, buffer in named.items()}, cuts)
         self.graph, self.nests = self.placement.graph, self.placement.nests
-        sides = [side for sides in self._pending.values() for side, _ in sides]
-        self.buffers = {n: named[n.detail] for n in (*self.graph.nodes, *sides) if n.operation in ("input", "store")}
+        owed = [side for sides in self._pending.values() for side, _ in sides]
+        self.buffers = {n: named[n.detail] for n in (*self.graph.nodes, *owed) if n.operation in ("input", "store")}
         self._turn = {node: number for number, nest in enumerate(self.nests) for node in nest.nodes}
         self._lanes = {node: buffer.array.lanes for node, buffer in self.buffers.items()}
         for node in self.graph.nodes:

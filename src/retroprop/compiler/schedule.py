@@ -114,7 +114,7 @@ def _group(graph: Graph, cuts: frozenset[Cut]) -> tuple[list[Nest], list[Cut]]:
     misfits = []
     for first in computed:
         if first not in nest_of:
-            nest_of[first] = nest = Nest(first.shape, lateness[first], {first: first.whole.axes})
+            nest_of[first] = nest = Nest(first.shape, lateness[first], {first: tuple(range(len(first.shape)))})
             waiting = [first]
             while waiting:
                 for other, axes, link in _neighbours(graph, nest, waiting.pop(), lateness):

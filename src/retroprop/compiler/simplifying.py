@@ -45,7 +45,7 @@ def _overlaps(whole: Node) -> bool:
         grid = np.indices([1 if size == ROWS else size for size in piece.shape], sparse=True)
         index = [
             own.offset + sum(grid[k] * step for k, step in own.terms) if isinstance(own, Affine) else grid[own]
-            for own in piece.target
+            for own in piece.target or ()
         ]
         np.add.at(counts, tuple(np.broadcast_arrays(*index, *grid)[: len(index)]), 1)
     return bool(counts.max() > 1)

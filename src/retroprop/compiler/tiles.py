@@ -85,7 +85,7 @@ class Tiles:
         self._owed = {
             (reader, edge): [
                 Access.of(buffers[side], renamed(axes, nest.axes_of(reader, edge))) for side, axes in pending[edge.node]
-            ]  # type: ignore[arg-type]
+            ]
             for reader, edge in nest.loads
             if edge.node in pending
         }
@@ -198,7 +198,7 @@ class Tiles:
 
     def _read(self, access: Access, place: Place, owed: list[Access] | None = None) -> Value:
         form = (place.axis, place.width, place.filled, access.axes) if access.is_vector(place) else None
-        key = (access.array.handle, access.array.offset(access.offset(place.index)).key, form)
+        key = (access.array.handle, access.array.offset(access.offset(place.start)).key, form)
         if key not in self._loaded:
             value = access.load(place)
             if owed:
@@ -233,9 +233,9 @@ class Tiles:
                 for turn, (edges, k) in enumerate(product(terms, range(0, count, step))):
                     index[inner], chain = first + k, totals[turn % chains]
                     for number, entry in enumerate(entries):
-                        place = entry._replace(index=(*entry.index, *index[rank:]))
+                        place = entry._replace(start=(*entry.start, *index[rank:]))
                         if across is not None:
-                            place = Place(place.index, inner, width, min(width, count - k))
+                            place = Place(place.start, inner, width, min(width, count - k))
                         term, *factor = (self._load(node, edge, place) for edge in edges)
                         if across is not None and neutral:
                             term = machine.padded(term, width, place.filled, neutral)

@@ -278,7 +278,7 @@ def assemble(pieces: Sequence[Piece], shape: Shape, cut: set[int]) -> Traced:
     """Zeros of this shape, to which each piece is added at a view of them. The views cut only the dimensions `cut`."""
     if len(pieces) == 1 and (inner := pieces[0][0].pieces):
         outer_view, cut = pieces[0][1], cut | {dim for dim in inner[1] if dim < len(shape)}
-        pieces = [(x, lambda target, view=view: view(outer_view(target))) for x, view in inner[0]]  # type: ignore[misc]
+        pieces = [(x, lambda target, view=view: view(outer_view(target))) for x, view in inner[0]]
     like, sizes = pieces[0][0], []
     for dim, size in enumerate(shape):
         own = [[size]] if dim in cut else [[factor.size for factor in x.dimensions[dim]] for x, _ in pieces]
@@ -359,7 +359,7 @@ def _sum_of_assembled(a: Traced, b: Traced) -> Traced | None:
         return None
     if (a.node.shape, a.dimensions, a.offsets) != (b.node.shape, b.dimensions, b.offsets):
         return None
-    pieces = [(piece.shape, piece.operands[0], piece.target) for x in (a, b) for piece, _ in x.node.operands]
+    pieces = [(piece.shape, piece.operands[0], piece.target or ()) for x in (a, b) for piece, _ in x.node.operands]
     parts = (a.parts[0], a.parts[1] + b.parts[1]) if a.parts and b.parts and a.parts[0] == b.parts[0] else None
     return replace(a, node=_assembled(a.builder, a.node, pieces), parts=parts, pieces=None)
 

@@ -75,8 +75,11 @@ def _run(trainers: Sequence[Trainer], observers: Sequence[Observer], halt: threa
             while trainer.running and trainer.run.epochs < epoch and not halt.is_set():
                 trainer.advance_to(epoch, halt, tick)
         ended = not any(trainer.running for trainer in trainers)
-        for observer in observers:
-            if observer.every and not halt.is_set() and (epoch % observer.every == 0 or ended):
+        due = [observer for observer in observers if observer.every and (epoch % observer.every == 0 or ended)]
+        for trainer in running if due else ():
+            trainer.show()
+        for observer in due:
+            if not halt.is_set():
                 observer.observe()
 
 

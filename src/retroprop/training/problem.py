@@ -93,7 +93,7 @@ class Problem:
 
     @property
     def rows(self) -> int:
-        return len(self.training.x)
+        return self.training.x.shape[0]
 
     @cached_property
     def batch_rows(self) -> int:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 from torch import Tensor
 
 RUNNING, CONVERGED, STOPPED, DIVERGED = 0.0, 1.0, 2.0, 3.0
@@ -53,7 +52,7 @@ class State:
     validation_weights: Tensor | None = None  # [members, validation rows]
 
     def __len__(self) -> int:
-        return len(self.weights)
+        return len(self.table)
 
     @property
     def counters(self) -> Counters:
@@ -70,6 +69,11 @@ class State:
         """Whether a member ends with the weights of its `best_epoch`."""
         counters = self.counters
         return (counters.keeps_best > 0) & (counters.best_epoch > 0) & (counters.status != CONVERGED)
+
+    @property
+    def is_finite(self) -> bool:
+        """The sum is quicker, but finite weights can overflow it."""
+        return math.isfinite(self.weights.sum()) or bool(self.weights.isfinite().all())
 
     def status_at(self, losses: np.ndarray) -> np.ndarray:
         """How the members ended, given their final nets' losses. With a target, "converged" means that it is met."""
@@ -96,4 +100,4 @@ class State:
     def final_weights(self) -> Tensor:
         """What one net's run leaves: the kept weights, or an interrupted epoch's if they are sound."""
         goes_on = self.table[0, COLUMN.status] == RUNNING and not self.has_best[0]
-        return self.weights[0] if goes_on and torch.isfinite(self.weights).all() else self.kept[0]
+        return self.weights[0] if goes_on and self.is_finite else self.kept[0]

@@ -7,6 +7,8 @@ from functools import cache
 import torch
 from threadpoolctl import ThreadpoolController
 
+TORCH_GRAIN = 32768  # torch starts no threads for fewer entries
+
 
 @contextmanager
 def torch_on_this_thread() -> Iterator[None]:

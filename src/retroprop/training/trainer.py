@@ -5,6 +5,7 @@ import threading
 import time
 import warnings
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ from retroprop.training.perceptron.ties import reopen_near_ties
 from retroprop.training.problem import Data, Problem, Search
 from retroprop.training.run import Checkpoint, Run
 from retroprop.training.state import DIVERGED, RUNNING, STATUS_NAMES, State
-from retroprop.training.threads import torch_on_this_thread
+from retroprop.training.threads import TORCH_GRAIN, torch_on_this_thread
 
 
 class Digests(NamedTuple):
@@ -50,7 +51,7 @@ class Trainer:
         data = read_data(network)
         self._earlier_row_weights = resuming.earlier_row_weights(earlier, data) if earlier else None
         self.set_up(network, self._with_row_weights(data))
-        if not math.isfinite(self.state.weights.sum()) and not self.state.weights.isfinite().all():
+        if not self.state.is_finite:
             raise ValueError("the net's own weights hold NaN or infinity; start from a new net")
         self.run = run = Run(network.module, config, measured=self.measure)
         self.history, self._batch = np.empty((0, len(HISTORY))), 0
@@ -121,7 +122,7 @@ class Trainer:
         self._stop_requested = True
 
     def advance_to(self, epoch: int, halt: threading.Event, tick: Callable[[], None] | None) -> None:
-        """Trains on, and then shows the net and the run as they stand."""
+        """Trains on. The net stays behind until `show` or `finish`."""
         loop, run, epoch = self.loop, self.run, min(epoch, self.last_epoch)
         assert loop
         loop.seconds = 0.0
@@ -137,11 +138,13 @@ class Trainer:
         if not loop.running and len(reopen_near_ties(self.problem, self.state)):
             run.losses[-1] = counters.running_loss[0]
             self.reload()
-        else:
-            self._show((self.state.kept if counters.status[0] == DIVERGED else self.state.weights)[0])
+
+    def show(self) -> None:
+        state = self.state
+        self._show((state.kept if state.counters.status[0] == DIVERGED else state.weights)[0])
 
     def _show(self, weights: Tensor) -> None:
-        with torch_on_this_thread():
+        with torch_on_this_thread() if weights.numel() >= TORCH_GRAIN else nullcontext():
             self.network.write(weights)
         self.shown = weights
         self.run.checkpoint = Checkpoint(
@@ -155,7 +158,10 @@ class Trainer:
 
     def measure(self, scoring: Scoring | None = None) -> dict[str, float]:
         """The losses, and perhaps the scores, of the net as it stands."""
-        found = measure(self.problem, self.run.engine, self.state, self.network.read()[None], scoring)
+        return self._measured(self.network.read(), scoring)
+
+    def _measured(self, weights: Tensor, scoring: Scoring | None = None) -> dict[str, float]:
+        found = measure(self.problem, self.run.engine, self.state, weights[None], scoring)
         return {name: float(values[0]) for name, values in found.items()}
 
     def finish(self) -> None:
@@ -172,7 +178,7 @@ class Trainer:
     def conclude(self) -> None:
         """Measures the net that the run leaves."""
         run = self.run
-        run.measured = self.measure()
+        run.measured = self._measured(self.shown)
         if run.status in ("finished", "converged") and self.config.target_loss is not None:
             run.status = STATUS_NAMES[int(self.state.status_at(np.array([run.loss]))[0])]
         if not self.trains and run.status == "stopped":

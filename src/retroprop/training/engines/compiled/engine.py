@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from retroprop.training.engines.base import HISTORY, Chunk, Engine
-from retroprop.training.engines.compiled.launching import Launcher, Program, as_lines, indexable
+from retroprop.training.engines.compiled.launching import Launcher, Program, as_lines, indexable, on_host
 from retroprop.training.engines.compiled.plan import Plan
 from retroprop.training.engines.compiled.program import ARRAYS, INTEGERS, write_training
 from retroprop.training.epochs import Batching
@@ -44,7 +44,7 @@ class CompiledEngine(Engine):
         }
         for name, (examples, weights) in tables.items():
             x, y = (as_lines(table, problem.dtype) for table in examples or problem.training)
-            arguments |= {f"{name}_x": x, f"{name}_y": y, f"{name}_rows": len(x)}
+            arguments |= {f"{name}_x": x, f"{name}_y": y, f"{name}_rows": x.shape[0]}
             arguments[f"{name}_weights"] = None if weights is None else launch.contiguous_lanes(weights)
 
     def advance(self, chunk: Chunk) -> np.ndarray:
@@ -56,18 +56,14 @@ class CompiledEngine(Engine):
         self._launch(self._arguments | chunk._asdict() | strides | {"history": history})
         return history[: int(self.counter("epochs")[0]) - epochs_before if records else 0]
 
-    def _counters(self) -> np.ndarray:
-        counters = self._arguments["counters"]
-        return counters if isinstance(counters, np.ndarray) else counters.cpu().numpy()
-
     def counter(self, name: str) -> np.ndarray:
-        return self._counters()[:, getattr(COLUMN, name)].ravel()
+        return on_host(self._arguments["counters"])[:, getattr(COLUMN, name)].ravel()
 
     def store(self) -> State:
         state, places = indexable(self._arguments["state"])[:, : self.plan.sections.index("kept") + 1], self.plan.places
-        sections = torch.as_tensor(state.take(places, 2) if isinstance(state, np.ndarray) else state[:, :, places])
-        sections = sections.permute(0, 3, 1, 2).flatten(0, 1)
-        table = self._counters().transpose(0, 2, 1).copy().reshape(len(sections), -1)
-        return replace(
-            self._state, weights=sections[:, 0], optimizer_state=sections[:, 1:-1], kept=sections[:, -1], table=table
-        )
+        picked = state.take(places, 2) if isinstance(state, np.ndarray) else state[:, :, places]
+        members = len(self._state)
+        sections = picked.swapaxes(1, 3).swapaxes(2, 3).reshape(members, -1, len(places))
+        weights, optimizer_state, kept = map(torch.as_tensor, (sections[:, 0], sections[:, 1:-1], sections[:, -1]))
+        table = on_host(self._arguments["counters"]).transpose(0, 2, 1).copy().reshape(members, -1)
+        return replace(self._state, weights=weights, optimizer_state=optimizer_state, kept=kept, table=table)

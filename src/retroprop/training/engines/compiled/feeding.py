@@ -190,7 +190,7 @@ class Feeder:
         for vector in machine.loop(thread * whole // threads, (thread + 1) * whole // threads):
             gather(Index.of(vector) * width, width)
         if rest:
-            with machine.when(thread == 0) if self.team else nullcontext():
+            with machine.when(self.team.thread == 0) if self.team else nullcontext():
                 gather(Index(whole * width), rest)
 
     def _transpose(self, rows: list[Index], slot: Any, width: int, filled: int = 1) -> None:

@@ -60,9 +60,10 @@ def remembered(problem: Problem, key: Hashable, make: Callable[[], Plan]) -> Pla
         _own_code[problem] = own_code(problem)
     net = (*problem.trainable, problem.population) if problem.module else (problem.architecture, problem.config.loss)
     key = (key, net, _own_code[problem])
-    _plans[key] = plan = _plans.pop(key, None) or make()
-    if len(_plans) > _MOST_PLANS:
-        _plans.popitem(last=False)
+    if (plan := _plans.get(key)) is None:
+        plan = _plans[key] = make()
+        if len(_plans) > _MOST_PLANS:
+            _plans.popitem(last=False)
     return plan
 
 
@@ -70,7 +71,7 @@ def row_counts(problem: Problem, table: Examples) -> tuple[int, ...]:
     """A module's code may mix a batch's rows or count them, so it is traced for each size of batch that it meets."""
     if not problem.module:
         return (ROWS,)
-    whole, rest = divmod(len(table.x), problem.batch_rows)
+    whole, rest = divmod(table.x.shape[0], problem.batch_rows)
     return (problem.batch_rows,) * bool(whole) + (rest,) * bool(rest)
 
 
@@ -114,7 +115,10 @@ class Graphs:
 
     @contextmanager
     def _changing_nothing(self) -> Iterator[None]:
-        with preserved(self.problem.module.module) if self.problem.module else nullcontext([]) as changed:
+        if not self.problem.module:
+            yield
+            return
+        with preserved(self.problem.module.module) as changed:
             yield
         if changed:
             raise NotCompilable(f"its forward changes {changed[0]!r}")

@@ -130,13 +130,16 @@ class Launcher:
     def packed(self, sections: Sequence[Tensor]) -> Any:
         """The state, [blocks, sections, places, lanes], from its first sections as [members, weights]."""
         plan = self.plan
-        shape = (len(sections[0]) // self.lanes, len(plan.sections), plan.section_stride, self.lanes)
+        shape = (sections[0].shape[0] // self.lanes, len(plan.sections), plan.section_stride, self.lanes)
         state: Any = (
             aligned_zeros(math.prod(shape), plan.schedule.real) if sections[0].is_cpu else sections[0].new_zeros(shape)
         )
         state = state.reshape(shape)
         for number, section in enumerate(sections):
-            state[:, number][:, plan.places] = self.to_lanes(section)
+            if shape[0] * self.lanes == 1:  # numpy is much quicker with one axis
+                state[0, number, :, 0][plan.places] = indexable(section)[0]
+            else:
+                state[:, number][:, plan.places] = self.to_lanes(section)
         return state
 
 
@@ -150,5 +153,9 @@ def indexable(table: Any) -> Any:
     return table.numpy() if isinstance(table, Tensor) and table.is_cpu else table
 
 
+def on_host(array: Any) -> np.ndarray:
+    return array if isinstance(array, np.ndarray) else array.cpu().numpy()
+
+
 def _address(array: Any) -> int:
-    return 0 if array is None else array.data_ptr() if isinstance(array, Tensor) else array.ctypes.data
+    return 0 if array is None else array.ctypes.data if isinstance(array, np.ndarray) else array.data_ptr()

@@ -142,9 +142,9 @@ def is_narrow(problem: Problem) -> bool:
 
 
 def choose_schedule(problem: Problem, batch_rows: int, cuda: bool, weighted: bool) -> Schedule:
-    vector_bytes, accumulators = layouts.vector_registers()
-    vector, weights = vector_bytes // problem.dtype.itemsize, problem.weight_count
-    online, real = batch_rows == 1, str(problem.dtype).removeprefix("torch.")
+    (vector_bytes, accumulators), dtype = layouts.vector_registers(), problem.dtype
+    vector, weights = vector_bytes // dtype.itemsize, problem.weight_count
+    online, real = batch_rows == 1, str(dtype).removeprefix("torch.")
     if problem.module:
         lanes = CUDA_LANES if cuda else vector if is_narrow(problem) else 1
         return Schedule(real, cuda, _module_tiling(problem, lanes, cuda), weighted, online=online, fixed_rows=True)
@@ -165,7 +165,7 @@ def choose_schedule(problem: Problem, batch_rows: int, cuda: bool, weighted: boo
     # Threads must trade either their rows' values or their gradients, so they trade the smaller.
     few_weights = 2 * weights < rows * problem.values_per_row
     parts = (4 if rows * weights >= 8 * TEAM_WORK else 2) if team and few_weights else 0
-    defers = online and weights * problem.dtype.itemsize > DEFERRED_BYTES
+    defers = online and weights * dtype.itemsize > DEFERRED_BYTES
     return Schedule(real, cuda, tiling, weighted, team, online, batch_rows > most_rows, defers, parts)
 
 

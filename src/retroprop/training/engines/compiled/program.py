@@ -49,7 +49,7 @@ class _KernelRunner(Runner):
         # Numbers that are alike in all lanes, or that end with their batch, need less than a counter.
         lanes_apart = block.lanes if schedule.weighted else 1
         self._updates = machine.zero(lanes_apart, "float64")
-        self._batch = (own.batch_loss, own.batch_rows, own.batch_weight)
+        self._batch: tuple[Variable, ...] = (own.batch_loss, own.batch_rows, own.batch_weight)
         if not schedule.accumulates:
             self._batch = tuple(machine.zero(lanes, "float64") for lanes in (block.lanes, lanes_apart, lanes_apart))
         self._scalars = {name: block.scalar(machine.real, block.lanes) for name in (*SETTINGS, LOSS)}
@@ -95,8 +95,8 @@ class _KernelRunner(Runner):
         for name, value in zip(SETTINGS, (rate, own.momentum.value, own.weight_decay.value), strict=False):
             self._scalars[name].array.store(0, value)
         buffers = dict(self._scalars)
-        for name in block.plan.sections:
-            buffers |= block.parameters(name)
+        for section in block.plan.sections:
+            buffers |= block.parameters(section)
         shared, steps = bool(block.team) and not schedule.parts, []
         for variant in block.plan.variants("update" if schedule.partials else "step"):
             feeder = Feeder(

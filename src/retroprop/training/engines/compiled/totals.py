@@ -4,7 +4,6 @@ from collections.abc import Callable, Hashable
 from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
 from retroprop.compiler.buffers import Buffer
@@ -13,7 +12,7 @@ from retroprop.compiler.layout import ceil_div
 from retroprop.compiler.values import Machine
 from retroprop.training.engines.compiled.feeding import Block
 from retroprop.training.engines.compiled.graphs import Graphs, remembered, row_counts
-from retroprop.training.engines.compiled.launching import Launcher, Program, as_lines
+from retroprop.training.engines.compiled.launching import Launcher, Program, as_lines, on_host
 from retroprop.training.engines.compiled.plan import Plan, choose_schedule, fitted_plan
 from retroprop.training.problem import Examples, Problem
 
@@ -45,7 +44,7 @@ class CompiledTotals:
 
     def __call__(self, weights: Tensor, examples: Examples, row_weights: Tensor | None) -> np.ndarray:
         """[members, the totals laid end to end]"""
-        members, rows = len(weights), len(examples.x)
+        members, rows = weights.shape[0], examples.x.shape[0]
         is_short = rows * weights.shape[1] < _TEAM_WORK and not self.plan.schedule.fixed_rows
         launch = Launcher(
             self.program, self.plan, self.device, 1 if is_short else min(rows, self.plan.schedule.tiling.rows)
@@ -55,13 +54,13 @@ class CompiledTotals:
             padded = np.minimum(np.arange(blocks * launch.lanes), members - 1)
             weights, row_weights = weights[padded], None if row_weights is None else row_weights[padded]
         size = sum(sum(store.shape) or 1 for store in _stores(self.plan))
-        totals = torch.zeros(blocks, size, launch.lanes, dtype=torch.float64, device=self.device)
+        totals = launch.contiguous_lanes(np.zeros((blocks * launch.lanes, size)))
         arguments = {"state": launch.packed([weights]), "totals": totals, "blocks": blocks, "table_rows": rows}
         arguments |= {"table_weights": None if row_weights is None else launch.contiguous_lanes(row_weights)}
         launch(
             arguments | {"table_x": as_lines(examples.x, weights.dtype), "table_y": as_lines(examples.y, weights.dtype)}
         )
-        return totals.cpu().numpy().transpose(0, 2, 1).reshape(-1, size)[:members]
+        return on_host(totals).transpose(0, 2, 1).reshape(-1, size)[:members]
 
 
 def _stores(plan: Plan) -> list[Node]:
