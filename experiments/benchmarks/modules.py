@@ -146,7 +146,7 @@ def racers_of(task):
 
 
 def compile_seconds(task):
-    """Of the slower way."""
+    """A whole first call on two batches, by the slower way."""
     rows = slice(2 * task.batch)
     if task.members:
         call = partial(rp.sweep, task.case.build, seeds=range(32))
@@ -154,7 +154,7 @@ def compile_seconds(task):
         call = partial(rp.train, copy.deepcopy(task.starts[0]))
     with empty_cache():
         options = task.options() | {"epochs": 1}
-        return max(call(task.x[rows], task.y[rows], method=way, **options).compile_seconds for way in WAYS)
+        return max(seconds_of(partial(call, task.x[rows], task.y[rows], method=way, **options)) for way in WAYS)
 
 
 def beyond_building(task, racer, timer):

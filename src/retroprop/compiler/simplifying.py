@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from retroprop.compiler.graph import ROWS, Affine, Edge, Graph, Node
+from retroprop.compiler.graph import ROWS, Affine, Edge, Graph, Node, renamed
 
 
 def rewritten(graph: Graph, rule: Callable[[Node, Node], Node]) -> Graph:
@@ -31,11 +31,13 @@ def simplified(graph: Graph) -> Graph:
 
 def _one_dot(total: Node) -> Node | None:
     """A sum of like products, such as a shared weight's gradient, keeps one set of running sums."""
-    (a, a_axes), (b, b_axes) = total.operands
-    whole = total.whole.axes
-    if a.operation == b.operation == "dot" and a.reduced == b.reduced and a_axes == b_axes == whole:
-        return replace(a, operands=a.operands + b.operands)
-    return None
+    (a, _), (b, _), rank = *total.operands, len(total.shape)
+    in_step = all(edge.is_plain and len(edge.axes) == rank for edge in total.operands)
+    if not (a.operation == b.operation == "dot" and a.reduced == b.reduced and in_step):
+        return None
+    reduced = tuple(range(rank, rank + len(a.reduced)))
+    terms = (Edge(e.node, renamed(e.axes, axes + reduced)) for dot, axes in total.operands for e in dot.operands)
+    return replace(a, shape=total.shape, operands=tuple(terms))
 
 
 def _overlaps(whole: Node) -> bool:
