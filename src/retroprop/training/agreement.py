@@ -9,6 +9,7 @@ from retroprop.backprop import ways
 from retroprop.training.observers import Observer
 from retroprop.training.problem import Problem, Search
 from retroprop.training.replay import TOLERANCE, Nudge, gap_beyond_rounding, replay_gap
+from retroprop.training.threads import torch_on_this_thread
 from retroprop.training.trainer import Trainer
 
 
@@ -21,9 +22,10 @@ def sample_of(problem: Problem) -> np.ndarray | slice:
 def sampled_gradient(trainer: Trainer, method: str, nudge: Nudge = lambda part: part) -> dict[str, Tensor]:
     rows, weights = sample_of(trainer.problem), trainer.state.row_weights
     x, y = (nudge(part[rows]) for part in trainer.problem.training)
-    return ways.gradient(
-        trainer.network, trainer.config.loss, x, y, None if weights is None else weights[0, rows], method
-    )
+    with torch_on_this_thread():
+        return ways.gradient(
+            trainer.network, trainer.config.loss, x, y, None if weights is None else weights[0, rows], method
+        )
 
 
 def formulas_gap(trainer: Trainer) -> float:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from matplotlib.axes import Axes
+from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from torch import nn
 
@@ -56,8 +57,10 @@ def answers(net: nn.Module, x: Any) -> np.ndarray:
 
 
 def png(figure: Figure) -> bytes:
-    image = io.BytesIO()
-    figure.savefig(image, format="png", dpi=figure.dpi)
+    """`savefig` would draw it twice."""
+    image, own_canvas = io.BytesIO(), figure.canvas
+    FigureCanvasAgg(figure).print_png(image)
+    figure.set_canvas(own_canvas)
     return image.getvalue()
 
 
