@@ -17,7 +17,7 @@ DECOMPOSED = (
     *("sigmoid_backward", "tanh_backward", "threshold_backward", "leaky_relu_backward", "softplus_backward"),
     *("silu_backward", "gelu_backward", "elu_backward", "hardtanh_backward", "mish_backward"),
     *("log_sigmoid_forward", "log_sigmoid_backward", "_softmax_backward_data", "_log_softmax_backward_data"),
-    *("hardswish", "hardswish_backward", "hardsigmoid"),
+    *("hardswish", "hardswish_backward", "hardsigmoid", "binary_cross_entropy", "binary_cross_entropy_backward"),
 )
 
 where = partial(elementwise, "where")
