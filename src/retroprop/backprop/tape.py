@@ -82,6 +82,13 @@ class _Tape(DispatchMode):
             current.tape = before
 
     def as_one_operation(self, owner: Any, forward: Callable, backward: Callable, given: tuple) -> Tensor:
+        def complete(*values: Any) -> Sequence:
+            errors = backward(*values)
+            for place, (argument, error) in enumerate(zip(arguments, errors, strict=False)):
+                if error is None and _depends(argument):
+                    raise ValueError(f"{type(owner).__name__}.backward returned no error for input {place}")
+            return errors
+
         arguments, was_paused, self._paused = self._noted(given), self._paused, True
         try:
             result = forward(*given)
@@ -93,13 +100,15 @@ class _Tape(DispatchMode):
         finally:
             self._paused = was_paused
         if not was_paused and torch.is_grad_enabled() and _depends(arguments):
-            self._entries.append(_Entry(backward, arguments, self._track(result)))
+            self._entries.append(_Entry(complete, arguments, self._track(result)))
         return result
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, name = kwargs or {}, func.overloadpacket.__name__
         if self._paused:
             return func(*args, **kwargs)
+        if in_place := name.endswith("_") and not name.endswith("__"):
+            self._keep_constants(args[0])
         arguments = self._noted(args)
         if not _depends((arguments, self._noted(tuple(kwargs.values())))):
             return func(*args, **kwargs)
@@ -107,10 +116,12 @@ class _Tape(DispatchMode):
             raise NoRule("the delta way cannot use the backward of a torch.autograd.Function" + _REMEDY)
         if not torch.is_grad_enabled():
             return func(*args, **kwargs)
-        if in_place := name.endswith("_") and not name.endswith("__"):
+        if in_place:
             name, arguments = name[:-1], (self._before_overwriting(args[0], name), *arguments[1:])
         result = func(*args, **kwargs)
         rules = BACKWARD.get(name)
+        if any(isinstance(part, Tensor) and part.is_complex() for part in tree_leaves(result)):
+            raise NoRule(f"the delta way has no backward for the complex numbers of {name.strip('_')}()" + _REMEDY)
         if rules == () or kwargs.get("rounding_mode") or not any(map(_is_real, tree_leaves(result))):
             return result
         has_rules = rules is not None and "out" not in kwargs and not _depends(self._noted(tuple(kwargs.values())))
@@ -148,6 +159,17 @@ class _Tape(DispatchMode):
             return self._values.get(id(x), x) if isinstance(x, Tensor) else x
 
         return tuple(map(note, given))
+
+    def _keep_constants(self, changed: Any) -> None:
+        """Earlier operations get copies of their constants that are about to change."""
+        memories = {_memory(tensor) for tensor in tree_leaves(changed)}
+
+        def kept(x: Any) -> Any:
+            if isinstance(x, list):
+                return list(map(kept, x))
+            return x.clone() if isinstance(x, Tensor) and _memory(x) in memories else x
+
+        self._entries = [entry._replace(arguments=tuple(map(kept, entry.arguments))) for entry in self._entries]
 
     def _before_overwriting(self, tensor: Tensor, name: str) -> Any:
         """The rules of earlier operations need the old numbers, so their values become copies."""

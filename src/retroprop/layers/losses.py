@@ -4,13 +4,16 @@ from collections.abc import Callable
 from functools import wraps
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from retroprop.layers.rules import stands_for
+from retroprop.layers.rules import backward_of, stands_for
 
 _OLD_OPTIONS = ("size_average", "reduce")
+_MEAN = 1  # ATen's number for reduction="mean"
+_LEAST_DIVISOR = float(np.float32(1e-12))
 
 
 def _reduced(terms: Tensor, reduction: str, count: Any = None) -> Tensor:
@@ -58,12 +61,15 @@ def smooth_absolute(a: Tensor, y: Tensor, beta: float = 1) -> Tensor:
     return huber(a, y, "none", delta=beta) / beta if beta else (a - y).abs()
 
 
-@_by_entry(functional.binary_cross_entropy)
-def binary_cross_entropy(a: Tensor, y: Tensor, weight: Any = 1) -> Tensor:
-    def log(p: Tensor) -> Tensor:  # torch stops at −100
-        return torch.where(p > 0, p.clamp(min=torch.finfo(p.dtype).tiny).log().clamp(min=-100), -100)
+def _of_probability(
+    e: Tensor, loss: Tensor, a: Tensor, y: Tensor, weight: Any = None, reduction: int = _MEAN
+) -> Tensor:
+    """E = −y·ln a − (1 − y)·ln(1 − a), so ∂E/∂a = (a − y)/(a·(1 − a)). Torch keeps that divisor above 0."""
+    error = e * (a - y) / (a * (1 - a)).clamp(min=_LEAST_DIVISOR)
+    return error * (1 if weight is None else weight) / (a.numel() if reduction == _MEAN else 1)
 
-    return -weight * (y * log(a) + (1 - y) * log(1 - a))
+
+backward_of("binary_cross_entropy", _of_probability)
 
 
 @_by_entry(functional.binary_cross_entropy_with_logits)
@@ -92,9 +98,8 @@ def negative_log_likelihood(
     is_target = (y.to(torch.int32).unsqueeze(1) == numbers.reshape(by_class)) & counted
     terms = -torch.where(is_target, logs * weights, 0).sum(1)
     if label_smoothing:
-        terms = (1 - label_smoothing) * terms - label_smoothing / classes * torch.where(counted, logs * weights, 0).sum(
-            1
-        )
+        of_all = -torch.where(counted, logs * weights, 0).sum(1)
+        terms = (1 - label_smoothing) * terms + label_smoothing / classes * of_all
     return _reduced(terms, reduction, (is_target.to(logs.dtype) * weights).sum())
 
 

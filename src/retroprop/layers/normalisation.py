@@ -76,10 +76,16 @@ def batch_norm(
     momentum: float = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Only with fixed statistics, as in eval mode."""
-    if training:
-        return NotImplemented
+    """In training, μ and σ are the batch's own. In eval mode they are the running ones."""
     shape = _by_channel(input)
+    if training:
+        if running_mean is not None or input.numel() == input.shape[1]:
+            # Torch moves the running statistics, and refuses a lone value.
+            functional.batch_norm(input.detach(), running_mean, running_var, None, None, True, momentum, eps)
+        dims = [0, *range(2, input.ndim)]
+        return _scaled(
+            with_backward("batch_norm", standardised, standardised_backward, input, dims, eps), weight, bias, shape
+        )
     return _scaled(
         (input - running_mean.reshape(shape)) * torch.rsqrt(running_var + eps).reshape(shape), weight, bias, shape
     )

@@ -1,5 +1,6 @@
 """`Layer`: a user's own forward and hand-derived backward."""
 
+import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -39,6 +40,13 @@ class Layer(nn.Module):
             forward = cls.forward
 
             def as_one_operation(self: Layer, *inputs: Any, **options: Any) -> Any:
+                if any(isinstance(value, Tensor) for value in options.values()):  # a tensor by name is an input too
+                    bound = inspect.signature(forward).bind(self, *inputs, **options)
+                    bound.apply_defaults()
+                    inputs, options = bound.args[1:], bound.kwargs
+                    if any(isinstance(value, Tensor) for value in options.values()):
+                        raise TypeError(f"{cls.__name__}.forward must be able to take its tensors by position")
+
                 def own_forward(*given: Any) -> Tensor:
                     return forward(self, *given[: len(inputs)], **options)
 
@@ -55,9 +63,12 @@ class Layer(nn.Module):
         found = {}
         for name in dict(self.named_parameters()):
             path, _, last = name.removesuffix("_orig").rpartition(".")
-            found[name.removesuffix("_orig")] = (
-                getattr(self.get_submodule(path), last) if not path else self.get_parameter(name)
-            )
+            part = self.get_submodule(path)
+            if not name.endswith("_orig") or not hasattr(part, f"{last}_mask"):
+                found[name] = self.get_parameter(name)
+            else:  # an inner layer renews its product only when it is called
+                product = self.get_parameter(name) * getattr(part, f"{last}_mask") if path else getattr(self, last)
+                found[name.removesuffix("_orig")] = product
         return found
 
     def _errors_of(self, returned: Any, inputs: tuple) -> list[Any]:
@@ -76,6 +87,8 @@ class Layer(nn.Module):
         found = [*errors, *(gradients[name] for name in own)]
         names = [*(f"input {k}" for k in range(len(inputs))), *map(repr, own)]
         for name, given, error in zip(names, [*inputs, *own.values()], found, strict=True):
+            if not (error is None or isinstance(error, Tensor)):
+                raise ValueError(f"{who} returned a {type(error).__name__} for {name}, which needs a tensor")
             if error is not None and isinstance(given, Tensor) and error.shape != given.shape:
                 raise ValueError(
                     f"{who} returned shape {tuple(error.shape)} for {name}, which has {tuple(given.shape)}"

@@ -24,7 +24,9 @@ backward_of("unfold", lambda e, a, x, dim, size, step: overlap_add(e, x.shape, d
 backward_of("constant_pad_nd", lambda e, a, x, widths, value=0: functional.pad(e, [-width for width in widths]))
 backward_of("split split_with_sizes unsafe_split", lambda e, a, x, sizes, dim=0: torch.cat(e, dim))
 backward_of("unbind", lambda e, a, x, dim=0: torch.stack(e, dim))
-backward_of("cat", lambda e, a, parts, dim=0: e.split([part.shape[dim] for part in parts], dim))
+backward_of("select_backward", lambda e, a, x, shape, dim, index: e.select(dim, index))
+backward_of("slice_backward", lambda e, a, x, shape, *place: aten.slice(e, *place))
+backward_of("copy", lambda e, a, *_: torch.zeros_like(e), lambda e, a, *_: e)
 backward_of("stack", lambda e, a, parts, dim=0: e.unbind(dim))
 backward_of("gather", lambda e, a, x, dim, index, **_: torch.zeros_like(x).scatter_add(dim, index, e))
 backward_of("index", lambda e, a, x, indices: aten.index_put(torch.zeros_like(x), indices, e, True))
@@ -40,7 +42,57 @@ def _unsliced(
     return at_slice(e, x.shape, dim, start or 0, x.shape[dim] if end is None else end, step)
 
 
+def _unjoined(e: Tensor, a: Tensor, parts: list[Tensor], dim: int = 0) -> list[Tensor | None]:
+    """Torch passes over an empty vector among the parts."""
+    errors = e.split([part.shape[dim] if part.ndim == e.ndim else 0 for part in parts], dim)
+    return [error if error.numel() else None for error in errors]
+
+
 backward_of("slice", _unsliced)
+backward_of("cat", _unjoined)
+
+
+@stands_for(Tensor.__setitem__)
+def assign(x: Tensor, index: Any, value: Any) -> Any:
+    """x[index] = value, for whole numbers and slices. It is a choice between the old x and the value, laid in place."""
+    places = list(index) if isinstance(index, tuple) else [index]
+    if not (x.is_floating_point() and all(type(place) in (int, slice) or place is ... for place in places)):
+        return NotImplemented
+    if ... in places:
+        places[places.index(...) : places.index(...) + 1] = [slice(None)] * (x.ndim - len(places) + 1)
+
+    def laid(part: Tensor) -> Tensor:
+        for dim, place in enumerate(places):
+            shape = [*part.shape[:dim], x.shape[dim], *part.shape[dim + isinstance(place, slice) :]]
+            if isinstance(place, int):
+                part = at_index(part, shape, dim, place)
+            elif place != slice(None):
+                part = at_slice(part, shape, dim, *place.indices(x.shape[dim]))
+        return part
+
+    ones = torch.ones_like(x[index])
+    value = value.reshape(value.shape[-ones.ndim :] if ones.ndim else ()) if isinstance(value, Tensor) else value
+    x.copy_(torch.where(laid(ones) > 0, laid((ones * value).to(x.dtype)), x))
+    return None
+
+
+@stands_for(functional.pad)
+def pad(input: Tensor, pad: Sequence[int], mode: str = "constant", value: Any = None) -> Tensor:
+    """Margins that repeat the input's own entries."""
+    sides = list(zip(range(-1, -input.ndim, -1), pad[::2], pad[1::2], strict=False))
+    if mode == "constant" or value or min(pad) < 0 or any(max(own) >= input.shape[dim] for dim, *own in sides):
+        return NotImplemented
+    for dim, before, after in sides:
+        size = input.shape[dim]
+        sources = {"circular": (size - before, 0), "reflect": (1, size - 1 - after), "replicate": (0, size - 1)}[mode]
+        margins = [
+            [input.narrow(dim, start, 1)] * width
+            if mode == "replicate" or not width
+            else [input.narrow(dim, start, width).flip([dim] if mode == "reflect" else [])]
+            for start, width in zip(sources, (before, after), strict=True)
+        ]
+        input = torch.cat([*margins[0], input, *margins[1]], dim)
+    return input
 
 
 @stands_for(Tensor.repeat)
