@@ -171,7 +171,7 @@ _UNARY = "neg exp expm1 sin cos sinh cosh erf abs square"
 _OF_POSITIVE = "log log1p sqrt rsqrt reciprocal"
 GLUE = {
     **{name: glue(getattr(torch, name)) for name in _UNARY.split()},
-    **{name: glue(lambda h, f=getattr(torch, name): f(h * h + 0.5)) for name in _OF_POSITIVE.split()},
+    **{name: glue(lambda h, name=name: getattr(torch, name)(h * h + 0.5)) for name in _OF_POSITIVE.split()},
     "sums": glue(lambda h, u, v: torch.add(u, h, alpha=2) - v + torch.sub(v, h.sin(), alpha=3), (4,), (3, 1)),
     "from a number": glue(lambda h, u: (1 - h) * torch.rsub(h, u, alpha=2), (4,)),
     "products": glue(lambda h, u, v: h * u * v / (2 + h.sin()), (), (1, 3, 1)),

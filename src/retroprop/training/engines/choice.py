@@ -7,6 +7,7 @@ from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import torch
+from torch.nn.modules.batchnorm import _BatchNorm
 
 from retroprop.compiler.graph import NotCompilable
 from retroprop.networks.inspection import Network
@@ -73,6 +74,9 @@ def _check_compilable(problem: Problem) -> None:
 def _check_module(problem: Problem, network: Network) -> None:
     if hook := next(network.hooks(), None):
         raise NotCompilable(f"compiled code cannot honour {hook}")
+    for name, part in network.module.named_modules():
+        if isinstance(part, _BatchNorm) and part.training and part.track_running_stats:
+            raise NotCompilable(f"compiled code cannot move the running statistics of the batch norm {name!r}")
     if network.shares_memory:
         raise NotCompilable("compiled code cannot honour parameters that share memory")
     for table in (*problem.training, *(problem.validation or ())):
