@@ -7,7 +7,7 @@ import torch
 from torch import nn
 
 import retroprop as rp
-from tests.layers.cases import CASES, Around, assert_same, built, glue, layer, plain_loop, twin
+from tests.layers.cases import CASES, Around, assert_same, built, glue, layer, plain_loop, recurrent, twin
 from tests.support import ENGINES, on
 
 OPTIONS = {"epochs": 2, "lr": 0.05, "shuffle": False}
@@ -63,8 +63,16 @@ def test_both_ways_see_the_same_dropout_masks(seed):
     assert (found["gain"] - undropped["gain"]).abs().max() > 1e-4
 
 
-def test_all_engines_see_the_same_dropout_masks():
-    net, x, y = built(generated(0, 0.3))
+@pytest.mark.parametrize(
+    "build",
+    [
+        generated(0, 0.3),
+        layer((3, 4), nn.TransformerEncoderLayer, 4, 2, 6, dropout=0.2, batch_first=True),
+        recurrent(nn.RNN, num_layers=2, dropout=0.3),
+    ],
+)
+def test_all_engines_see_the_same_dropout_masks(build):
+    net, x, y = built(build)
     first, *others = (rp.train(twin(net), x, y, batch_size=3, **OPTIONS, **on(engine)) for engine in ENGINES)
     for run in others:
         assert_same(run.net.state_dict(), first.net.state_dict())
@@ -78,6 +86,25 @@ COMPILED += ["filling a tensor", "terms of a loss", "conv1d around a circle"]
 @pytest.mark.parametrize("name", COMPILED)
 def test_these_are_compiled_truly(name, engine):
     assert trained_like_a_plain_loop(*built(CASES[name]), 3, **on(engine)).engine == engine
+
+
+@pytest.mark.parametrize("engine", ["kernel", "compiled"])
+@pytest.mark.parametrize("loss", [nn.CrossEntropyLoss(label_smoothing=0.1), nn.BCELoss(), nn.HuberLoss()], ids=str)
+def test_a_torch_loss_is_compiled_truly(loss, engine):
+    net, x, y = built(layer((4,), nn.Sigmoid))
+    y = y.argmax(1) if isinstance(loss, nn.CrossEntropyLoss) else y.sigmoid()
+    expected, _ = plain_loop(net, x, y, 2, 3, loss, momentum=0.9)
+    rp.train(net, x, y, loss=loss, batch_size=3, momentum=0.9, **OPTIONS, **on(engine))
+    assert_same(net.state_dict(), expected.state_dict())
+
+
+@pytest.mark.parametrize("method", ["delta", "autograd"])
+def test_looking_at_gradients_leaves_batch_norms_buffers_alone(method):
+    net, x, y = built(CASES["batch norm"])
+    before = twin(net)
+    rp.gradients(net, x, y, method=method)
+    assert rp.check_gradients(net, x, y).ok
+    assert_same(net.state_dict(), before.state_dict(), 0)
 
 
 def hooked():
@@ -107,7 +134,8 @@ EAGER = {
 @pytest.mark.parametrize("name", EAGER)
 def test_what_cannot_be_compiled_runs_eagerly_and_says_why(name, method):
     build, reason = EAGER[name]
-    run = trained_like_a_plain_loop(*built(build), 3, method=method)
+    with pytest.warns(RuntimeWarning, match=reason):
+        run = trained_like_a_plain_loop(*built(build), 3, method=method)
     assert run.engine in ("matrix", "eager") and reason in run.message
 
 
@@ -116,7 +144,7 @@ def test_a_modules_own_random_draws_are_a_plain_loops(method):
     net, x, y = built(glue(lambda h: h + torch.randn_like(h)))
     with torch.random.fork_rng():
         expected, _ = plain_loop(net, x, y, 2, 3)
-    with torch.random.fork_rng():
+    with torch.random.fork_rng(), pytest.warns(RuntimeWarning, match="random"):
         run = rp.train(net, x, y, batch_size=3, method=method, **OPTIONS)
     assert "random" in run.message
     assert_same(net.state_dict(), expected.state_dict())

@@ -60,7 +60,7 @@ class Layer(nn.Module):
 
     def _own_tensors(self) -> dict[str, Tensor]:
         """Its parameters by name, as `forward` sees them: a pruned one is its product with the mask."""
-        found = {}
+        found: dict[str, Tensor] = {}
         for name in dict(self.named_parameters()):
             path, _, last = name.removesuffix("_orig").rpartition(".")
             part = self.get_submodule(path)
@@ -74,7 +74,7 @@ class Layer(nn.Module):
     def _errors_of(self, returned: Any, inputs: tuple) -> list[Any]:
         """What `backward` returned, as one entry for each input and then for each parameter."""
         is_pair = isinstance(returned, tuple | list) and len(returned) == 2 and isinstance(returned[1], Mapping)
-        errors, gradients = returned if is_pair else (returned, {})
+        errors, gradients = returned if is_pair else (returned, dict[str, Tensor]())
         errors, own = list(errors) if isinstance(errors, tuple | list) else [errors], self._own_tensors()
         who = f"{type(self).__name__}.backward"
         if returned is None:

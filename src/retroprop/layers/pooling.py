@@ -48,7 +48,7 @@ def max_pool(
     )
     if math.prod(sizes) > _MOST_ENTRIES_COMPARED_IN_TURN:
         return first_largest(windows(x, sizes, strides, dilations).flatten(-sides), -1)[0].squeeze(-1)
-    slices = [
+    slices: list[list[Any]] = [
         [slice(k * gap, length - (size - 1 - k) * gap, step) for k in range(size)]
         for length, size, step, gap in zip(x.shape[-sides:], sizes, strides, dilations, strict=True)
     ]

@@ -19,7 +19,7 @@ def _spread(reduced: Tensor, x: Tensor, dims: Sequence[int] | None) -> Tensor:
 def _of_extreme(e: Tensor, a: Tensor, x: Tensor, dims: Sequence[int] = (), *_: Any) -> Tensor:
     """The entries that tie share the error."""
     is_chosen = (x == _spread(a, x, dims)).to(x.dtype)
-    return _spread(e, x, dims) * is_chosen / is_chosen.sum(dims, keepdim=True)
+    return _spread(e, x, dims) * is_chosen / is_chosen.sum(list(dims), keepdim=True)
 
 
 def _of_norm(e: Tensor, a: Tensor, x: Tensor, order: float = 2, dims: Any = None, *_: Any, **__: Any) -> Tensor:

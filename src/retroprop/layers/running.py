@@ -13,7 +13,7 @@ from retroprop.formulas.by_hand import current
 from retroprop.layers.dropout import Masks
 from retroprop.layers.rules import COMPOUND
 
-_SQUASHING = {
+_SQUASHING: dict[Any, str] = {
     **dict.fromkeys((torch.sigmoid, Tensor.sigmoid, functional.sigmoid), "sigmoid"),
     **dict.fromkeys((torch.softmax, Tensor.softmax, functional.softmax), "softmax"),
 }

@@ -53,7 +53,7 @@ def rows_interact(network: Network, x: Tensor) -> bool:
     for batch in (torch.cat([x[:1], others]), torch.cat([x[:1], others[:1], x[:1], x[:1]])):
         with preserved(network.module), torch.no_grad():
             outputs.append(network.module(batch)[0])
-    return not torch.allclose(*outputs, equal_nan=True)
+    return not torch.allclose(outputs[0], outputs[1], equal_nan=True)
 
 
 def _rows(values: Any, like: Tensor, name: str) -> Tensor:
