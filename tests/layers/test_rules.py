@@ -66,6 +66,19 @@ def test_any_loss_gives_plain_torchs_gradients(name, method):
     assert_same(rp.gradients(net, x, targets(y), loss=loss, method=method), plain_gradients(net, x, targets(y), loss))
 
 
+@pytest.mark.parametrize("method", ["delta", "autograd"])
+@pytest.mark.parametrize("dim", [1, 2, -1])
+def test_cross_entropy_pairs_only_with_a_softmax_along_the_classes(dim, method):
+    def loss(a, y):
+        return -(y * (a.log_softmax(-1) if dim == 1 else a.log())).sum() / len(a)
+
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        net = nn.Sequential(nn.Conv1d(2, 3, 2), nn.Softmax(dim)).double()
+        x, y = torch.randn(5, 2, 5).double(), torch.randn(5, 3, 4).double().softmax(-1)
+    assert_same(rp.gradients(net, x, y, loss="cross_entropy", method=method), plain_gradients(net, x, y, loss))
+
+
 def test_a_saturated_sigmoid_under_bce_loss_gives_plain_torchs_gradients():
     net, x, y = built(glue(lambda h: (40 * h).sigmoid()))
     y = (y > 0).double()

@@ -36,7 +36,8 @@ class Layers(TorchFunctionMode):
         ):
             result = compound.build(*args, **kwargs)
         result = func(*args, **kwargs) if result is NotImplemented else result
-        if func in _SQUASHING and args:
+        # The named losses take the classes from the last dimension, so a softmax along another is a plain layer.
+        if func in _SQUASHING and args and kwargs.get("dim", (*args, -1)[1]) in (None, -1, args[0].ndim - 1):
             self.last_squashed = (_SQUASHING[func], args[0], result)
         return result
 
