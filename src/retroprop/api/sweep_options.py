@@ -63,8 +63,7 @@ def make_grid(
         raise ValueError(f"these axes make {count:,} settings, and the limit is {MOST_SETTINGS:,}; seeds have none")
     settings: list[Setting] = []
     replicates = None
-    activations = _told_apart([shape.labels for shape in shapes])
-    for shape, activation in zip(shapes, activations, strict=True):
+    for shape, shape_labels in zip(shapes, _labels(shapes), strict=True):
         configs = _configs(shape.architecture, axes, options)
         data = checked_data(shape.checker(configs[0].loss, like), *rows)
         rows = (*data.training, data.validation) if shape.architecture else rows  # so that shapes share one copy
@@ -80,8 +79,7 @@ def make_grid(
                 problem = problem_of(shape, config, data, like)
                 own_orders = problem.population and (shuffle_seeds is _EACH_ITS_OWN or len(shuffle_seeds) > 1)
                 problems[kind] = _as_it_compiles(replace(problem, own_orders=own_orders), data)
-            labels = {"layers": shape.labels[0], "activation": activation, "method": config.method}
-            labels |= {"optimizer": names[config.optimizer]}
+            labels = shape_labels | {"method": config.method, "optimizer": names[config.optimizer]}
             numbers = {name: float(getattr(config, name)) for name in ("lr", "momentum", "weight_decay")}
             settings.append(
                 Setting(problems[kind], config, labels | numbers | {"init_scale": float(scale)}, shape.origin)
@@ -110,6 +108,15 @@ def _values(axis: Any, name: str) -> list:
 
 def _key(value: Any) -> Any:
     return value if isinstance(value, Hashable) else repr(value)
+
+
+def _labels(shapes: list[Shape]) -> list[dict[str, str]]:
+    """Dense nets that look alike are numbered in the column of activations, and other modules by their names."""
+    pairs = [shape.labels if shape.architecture else shape.labels[::-1] for shape in shapes]
+    return [
+        {"layers": group, "activation": name} if shape.architecture else {"layers": name, "activation": group}
+        for shape, (group, _), name in zip(shapes, pairs, _told_apart(pairs), strict=True)
+    ]
 
 
 def _told_apart(labels: list[tuple[str, str]]) -> list[str]:

@@ -3,12 +3,14 @@
 import math
 from collections.abc import Callable
 from functools import partial
+from inspect import signature
 from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
+from retroprop.formulas.catalogue import name_of
 from retroprop.formulas.losses import Loss, Objective
 from retroprop.networks.architecture import Architecture, sizes_text
 from retroprop.networks.building import build
@@ -32,7 +34,8 @@ class Shape(NamedTuple):
     def labels(self) -> tuple[str, str]:
         """For the table's columns of layers and activations."""
         if not self.architecture:
-            return type(self.network and self.network.module).__name__, "-"
+            assert self.origin.factory and self.network
+            return name_of(self.origin.factory.build, type(self.network.module).__name__), "-"
         layers = self.architecture.layers
         names = [layer.activation.name for layer in layers[:-1] or layers]
         return sizes_text(self.architecture.sizes), names[0] if len(set(names)) == 1 else ", ".join(names)
@@ -101,6 +104,12 @@ def _of_module(module: nn.Module) -> Shape:
 
 
 def _of_factory(factory: Factory) -> Shape:
+    try:
+        signature(factory.build).bind()
+    except TypeError as error:
+        raise ValueError(
+            f"a sweep needs a function that takes no arguments, such as lambda: Net(8); this one is {error}"
+        ) from None
     (network := inspect(factory(0))).require_trainable()
     return Shape(network.architecture, Origin(factory=factory), network)
 

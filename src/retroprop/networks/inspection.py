@@ -85,15 +85,7 @@ class Network:
             for tensor, values in zip(tensors, flat.split_with_sizes([t.numel() for t in tensors]), strict=True):
                 tensor.copy_(values.view(tensor.shape))
         if self.obstacle:
-            self._apply_masks()
-
-    @torch.no_grad()
-    def _apply_masks(self) -> None:
-        """A pruned layer's `weight` is a copy that only its forward renews, and further pruning ranks by it."""
-        for part in self.module.modules():
-            for hook in part._forward_pre_hooks.values():
-                if isinstance(hook, BasePruningMethod):
-                    hook(part, ())
+            apply_masks(self.module)
 
     @property
     def shares_memory(self) -> bool:
@@ -168,6 +160,15 @@ def inspect(module: nn.Module) -> Network:
             raise ValueError(f"a layer of {below.outputs} outputs feeds one of {above.inputs} inputs")
     buffers = _changing_buffers(module, dtype) if obstacle else ()
     return Network(module, parameters, obstacle, architecture, pairs[-1][0], buffers)
+
+
+@torch.no_grad()
+def apply_masks(module: nn.Module) -> None:
+    """A pruned layer's `weight` is a copy that only its forward renews, and further pruning ranks by it."""
+    for part in module.modules():
+        for hook in part._forward_pre_hooks.values():
+            if isinstance(hook, BasePruningMethod):
+                hook(part, ())
 
 
 def _changing_buffers(module: nn.Module, dtype: torch.dtype) -> tuple[str, ...]:

@@ -1,7 +1,6 @@
 """Nets and ensembles, to and from a header and tensors."""
 
 from collections.abc import Sequence
-from itertools import chain, count
 from typing import Any
 
 import torch
@@ -15,7 +14,7 @@ from retroprop.networks.preserving import copy_of
 from retroprop.networks.step_network import StepNetwork
 from retroprop.storage.container import Tensors
 from retroprop.storage.formulas import check_distinct, reference, resolve
-from retroprop.storage.modules import pack_module, unpack_module, with_state
+from retroprop.storage.modules import filled_from, pack_module, unpack_module
 
 
 def pack_net(net: nn.Module, tensors: Tensors, prefix: str = "") -> dict[str, Any]:
@@ -46,9 +45,7 @@ def unpack_net(
     if "module" in header:
         return unpack_module(header, tensors, module, prefix)
     if module is not None and "members" not in header:
-        stored = unpack_net(header, tensors, own, prefix).parameters()
-        names = chain(module.state_dict(), (f"parameter {k}" for k in count()))
-        return with_state(module, {name: part.detach() for part, name in zip(stored, names, strict=False)})
+        return filled_from(unpack_net(header, tensors, own, prefix), module)
     if "members" in header:
         members = [
             unpack_net(part, tensors, own, f"{prefix}members.{k}.", None if module is None else copy_of(module))

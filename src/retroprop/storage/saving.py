@@ -40,9 +40,13 @@ def load(path: str | Path, *, formulas: Sequence[Any] = (), module: nn.Module | 
     A file holds no code, so any activation, loss, update rule or schedule of your own goes in `formulas`. For a
     module of your own, pass one as `module`: it takes the saved weights.
     """
+    if module is not None and not isinstance(module, nn.Module):
+        raise ValueError(f"module= takes an nn.Module that you have built, such as Net(), not {module!r}")
     header, tensors = container.read(path)
     try:
         if header["kind"] == "estimator":
+            if module is not None:
+                raise MissingFormula("it holds an estimator, which builds its own nets; leave module= out")
             from retroprop.storage.estimators import unpack_estimator
 
             return unpack_estimator(header, tensors, formulas)
