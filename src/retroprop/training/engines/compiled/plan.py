@@ -29,6 +29,7 @@ MOST_ROWS_SIDE_BY_SIDE = 7  # a module's longer batch fills the vectors by itsel
 MODULE_TEAM_WORK = 2**15  # vector operations in a module's step, from which threads repay their barriers
 LANES_BYTES = 2**16  # that a block of modules may keep in the nearest cache, before it takes fewer lanes
 _ALONE_COST = 2  # a lone net's operations wait for each other, where a block's do not
+_SPILLED_COST = 2.5  # of a block that outgrows the nearest cache
 _MOST_MODULE_BYTES = 2**30
 
 X, Y, ROW_WEIGHTS, LOSS = map(Name, ("x", "y", "row_weights", "loss"))
@@ -142,9 +143,9 @@ def is_narrow(problem: Problem) -> bool:
 
 
 def choose_schedule(problem: Problem, batch_rows: int, cuda: bool, weighted: bool) -> Schedule:
-    vector_bytes, accumulators = layouts.vector_registers()
-    vector, weights = vector_bytes // problem.dtype.itemsize, problem.weight_count
-    online, real = batch_rows == 1, str(problem.dtype).removeprefix("torch.")
+    (vector_bytes, accumulators), dtype = layouts.vector_registers(), problem.dtype
+    vector, weights = vector_bytes // dtype.itemsize, problem.weight_count
+    online, real = batch_rows == 1, str(dtype).removeprefix("torch.")
     if problem.module:
         lanes = CUDA_LANES if cuda else vector if is_narrow(problem) else 1
         return Schedule(real, cuda, _module_tiling(problem, lanes, cuda), weighted, online=online, fixed_rows=True)
@@ -165,7 +166,7 @@ def choose_schedule(problem: Problem, batch_rows: int, cuda: bool, weighted: boo
     # Threads must trade either their rows' values or their gradients, so they trade the smaller.
     few_weights = 2 * weights < rows * problem.values_per_row
     parts = (4 if rows * weights >= 8 * TEAM_WORK else 2) if team and few_weights else 0
-    defers = online and weights * problem.dtype.itemsize > DEFERRED_BYTES
+    defers = online and weights * dtype.itemsize > DEFERRED_BYTES
     return Schedule(real, cuda, tiling, weighted, team, online, batch_rows > most_rows, defers, parts)
 
 
@@ -200,7 +201,8 @@ def fitted_plan(problem: Problem, schedule: Schedule, graphs: dict[Variant, Grap
         raise NotCompilable("its batches are so long that torch suits them better")
     if lanes > 1:
         alone = plan_for(_module_tiling(problem, 1))
-        if alone.placement(first).total_cost * _ALONE_COST < placement.total_cost / lanes * (1 + (size > LANES_BYTES)):
+        cost = placement.total_cost / lanes * (_SPILLED_COST if size > LANES_BYTES else 1)
+        if alone.placement(first).total_cost * _ALONE_COST < cost:
             return alone
         more = next((more for more in (4, 2) if more * size <= LANES_BYTES), 1)
         return plan_for(_module_tiling(problem, more * lanes))
