@@ -16,14 +16,25 @@ def odd(s):
     others = s.round() + s.ceil() + s.trunc() + s.atan() + s.sin() + s.expm1().clamp(max=2) + (s.abs() + 1) ** 0.3
     return s + 0.01 * (others + (~whole & 5) - whole.long().abs() + ~flags + flags.any(-1, keepdim=True))
 
+class Module(torch.nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.embed, self.slide = torch.nn.Embedding(2, 2), torch.nn.Conv1d(2, 2, 2, padding=1)
+        self.norm, self.drop, self.last = torch.nn.LayerNorm(3), torch.nn.Dropout(0.2), torch.nn.Linear(5, 1)
+
+    def forward(self, x):
+        h = self.drop(self.norm(self.slide(self.embed(x)))).tanh()
+        return self.last(torch.cat([h[:, 0].flip(1), h.amax(2)], 1))
+
 cases = [
     dict(sizes=[2, 2, 1], lr=[0.5, 2], target_loss=0.13, dtype=torch.float64),
     dict(sizes=[2, 3, 2], activation="gelu", output="softmax", loss="cross_entropy", optimizer="adam", lr=0.1,
          batch_size=3, validation_masks=np.eye(4)[:3], patience=1, dtype=torch.float32),
     dict(sizes=[2, 3, 1], activation=rp.Activation(odd, lambda s, a: 1.0), row_weights=[1, 0, 2, 1], momentum=0.5,
          shuffle_seed=3, validation=(x[:3], y[:3]), dtype=torch.float64),
+    dict(sizes=Module, x=torch.as_tensor(x).long(), batch_size=3, momentum=0.5, epochs=2, dtype=torch.float64),
 ]
-cases = [case | dict(x=x, y=y, seeds=range(3), epochs=3, method=METHOD) for case in cases]
+cases = [dict(x=x, y=y, seeds=range(3), epochs=3, method=METHOD) | case for case in cases]
 """
 PROGRAMS = """
 from retroprop.training.engines.compiled import launching
@@ -52,7 +63,7 @@ print(*(program.write.__name__ for program in on_cuda))
     assert set(printed.split()) == {"write_training", "_write_totals"}
 
 
-@pytest.mark.parametrize(("method", "number"), [("autograd", 1), ("delta", 2)])
+@pytest.mark.parametrize(("method", "number"), [("autograd", 1), ("delta", 2), ("delta", 3)])
 def test_it_compiles_to_ptx(method, number):
     code = """
 import numba

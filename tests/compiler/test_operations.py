@@ -8,7 +8,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from retroprop.compiler import operations
+from retroprop.compiler import indexing, operations
 from retroprop.compiler.graph import NotCompilable
 from retroprop.compiler.tracing import DispatchMode
 from tests.compiler.harness import ACROSS_LANES, ALONG_ENTRIES, assert_matches_torch, assert_same, compiled, traced
@@ -49,6 +49,7 @@ UNARY = {
     "clamp from above": lambda x: x.clip(max=1),
     "clamp with crossed bounds": lambda x: x.clamp(2, -2),
     "clamp to NaN": lambda x: x.clamp(min=math.nan),
+    **{f"shift by {n}": lambda x, n=n: x >> n for n in (0, 1, 31)},
     "expit": torch.special.expit,
     "fill": lambda x: torch.empty_like(x).fill_(2) * x,
     "alias": lambda x: x[...],
@@ -85,6 +86,12 @@ STRUCTURAL = {
     "matrix by vector": lambda a, b: a @ b.amax(0),
     "vector by matrix": lambda a, b: a.amax(1) @ b,
     "dot": lambda a, b: a.amax(0) @ b.amin(0),
+    "stacks of products": lambda a, b: a[:4].view(2, 2, 11) @ b[1:].view(2, 11, 2),
+    "addmm": lambda a, b: torch.addmm(b[:, 0], a, b.t()),
+    "addmm with keywords": lambda a, b: torch.addmm(b[:, :1], a, b.t(), beta=2, alpha=-3),
+    "addmm that ignores its start": lambda a, b: torch.addmm(a[:, :5], b, b.t(), beta=0),
+    "addmv": lambda a, b: torch.addmv(b[:, 1], a, b[0], alpha=2),
+    "baddbmm": lambda a, b: torch.baddbmm(b[0, :3], a[:4].view(2, 2, 11), b.flatten()[:33].view(11, 3).expand(2, 11, 3)),
     **{
         f"{name} along {dim}": lambda a, b, name=name, dim=dim: getattr(torch, name)(a, dim, keepdim=dim == 0)
         for name in ("sum", "mean", "amax", "amin", "any", "all", "logsumexp")
@@ -97,7 +104,46 @@ STRUCTURAL = {
     **{f"softmax along {dim}": lambda a, b, dim=dim: a.softmax(dim) for dim in (0, -1)},
     **{f"log_softmax along {dim}": lambda a, b, dim=dim: a.log_softmax(dim) for dim in (0, -1)},
 }
-CASES = UNARY | BINARY | STRUCTURAL
+
+
+def indices(x, count):
+    """Whole numbers below `count` that are data. Some repeat."""
+    return x.detach().double().abs().long().clamp(max=count - 1)
+
+
+INDEXING = {
+    "slices": lambda a, b: a[1:4, -7:] * b[:3, 2:9],
+    "slices with steps": lambda a, b: a[::2, 1::3] * b[2:, :8:2],
+    "slices past the end": lambda a, b: a[3:99, -99:2],
+    "overlapping slices": lambda a, b: a[:, 1:] * a[:, :-1],
+    "a slice of merged axes": lambda a, b: a.t().flatten()[3:40:2],
+    "select": lambda a, b: a[2] * b[-1] * a[:, -3, None],
+    "one entry": lambda a, b: a[1, 2] * b[-1, -1],
+    "unbind": lambda a, b: a.unbind()[3][:5] * b.unbind(-1)[7],
+    "split": lambda a, b: a.split(4, 1)[2] * b.split([2, 3, 6], -1)[1],
+    "unsafe_split": lambda a, b: a.unsafe_split(2)[1] * b.unsafe_chunk(3)[0],
+    "windows that overlap": lambda a, b: a.unfold(1, 4, 2),
+    "windows with gaps": lambda a, b: a.unfold(-1, 2, 4),
+    "windows in two dimensions": lambda a, b: a.unfold(0, 3, 1).unfold(1, 3, 2),
+    "one window": lambda a, b: a.unfold(0, 5, 1),
+    "flip": lambda a, b: a.flip(1) * b.flip(0, -1),
+    **{f"cat along {dim}": lambda a, b, dim=dim: torch.cat([a, b, a], dim) for dim in (0, -1)},
+    **{f"stack along {dim}": lambda a, b, dim=dim: torch.stack([a, b], dim) for dim in (0, 1, -1)},
+    "cat of two dtypes": lambda a, b: torch.cat([a > 0, b[:2]]),
+    "slices of a cat": lambda a, b: (whole := torch.cat([a, b], 1))[:, 8:14] * whole[:, 12:18],
+    "vectors split elsewhere": lambda a, b: torch.cat([a[0], b[:, 0]]).split(6)[1],
+    "padding": lambda a, b: functional.pad(a, (2, 1, 0, 3)),
+    "padding with a number": lambda a, b: functional.pad(a, (1, 2, 1, 0), value=-2.5),
+    "padding that crops": lambda a, b: functional.pad(a, (-2, 3, 1, -1), value=1),
+    "embedding": lambda a, b: functional.embedding(indices(b, 5), a),
+    "embedding with padding": lambda a, b: functional.embedding(indices(b[0], 5), a, padding_idx=1),
+    "embedding of one index": lambda a, b: functional.embedding(indices(b[0, 0], 5), a),
+    **{f"gather along {dim}": lambda a, b, dim=dim: a.gather(dim, indices(b, a.shape[dim])) for dim in (0, -1)},
+    "gather of one column": lambda a, b: a.gather(1, indices(b[:, :1], 11)),
+    **{f"scatter_add along {dim}": lambda a, b, dim=dim: a.scatter_add(dim, indices(b, 5), b) for dim in (0, -1)},
+}
+ON_MATRICES = STRUCTURAL | INDEXING
+CASES = UNARY | BINARY | ON_MATRICES
 # These subtract numbers of about 1, so torch's own result is no more exact than that.
 CANCELLING = ("gelu", "gelu by tanh", "hardsigmoid", "lerp", "lerp by a tensor", "addcmul", "add with alpha")
 # Torch's own sign of the larger of 0 and -0 depends on the tensor's length.
@@ -114,7 +160,7 @@ def torchs_own_kernels(monkeypatch):
 def operands(name, dtype):
     """Every pair of special values meets in an elementwise case."""
     values = torch.tensor(REALS if dtype in FLOATS else WHOLE, dtype=torch.float64)
-    if name not in STRUCTURAL:
+    if name not in ON_MATRICES:
         return values.to(dtype)[:, None], values.to(dtype)
     a, b = 3 * torch.randn(2, 5, 11, dtype=torch.float64, generator=torch.Generator().manual_seed(0))
     return a.to(dtype), b.to(dtype)
@@ -138,7 +184,9 @@ def with_gradients(name, a, b):
         result = call(name, a, b)
         if not result.requires_grad:
             return {"result": result}
-        slopes = torch.autograd.grad(result, (a, b), torch.full_like(result, 0.7), materialize_grads=True)
+        # Equal slopes would hide one that goes back to the wrong place.
+        uneven = torch.linspace(0.5, 1, result.numel(), dtype=result.dtype).view_as(result) if name in INDEXING else 1
+        slopes = torch.autograd.grad(result, (a, b), torch.full_like(result, 0.7) * uneven, materialize_grads=True)
     return {"result": result.detach(), "slope_of_a": slopes[0], "slope_of_b": slopes[1]}
 
 
@@ -156,7 +204,7 @@ def test_an_operation_in_every_dtype(name):
     def function(**given):
         return {f"{a} with {b}": call(name, given[a], given.get(b, b)) for a, b in pairs}
 
-    floor = 25 if name in STRUCTURAL else float(name in CANCELLING)
+    floor = 25 if name in ON_MATRICES else float(name in CANCELLING)
     signed_zeros = not floor and not any(word in name for word in ANY_ZERO)
     assert_matches_torch(function, tensors, floor=floor, signed_zeros=signed_zeros)
 
@@ -174,7 +222,7 @@ def test_an_operation_and_its_backward_pass(name, tiling):
         results = {dtype: with_gradients(name, given[f"a_{dtype}"], given[f"b_{dtype}"]) for dtype in FLOATS}
         return {f"{part} in {dtype}": x for dtype in FLOATS for part, x in results[dtype].items()}
 
-    assert_matches_torch(function, tensors, tiling, floor=25 if name in STRUCTURAL else 1)
+    assert_matches_torch(function, tensors, tiling, floor=25 if name in ON_MATRICES else 1)
 
 
 @pytest.mark.parametrize("special", [math.nan, math.inf, -math.inf])
@@ -219,7 +267,8 @@ def test_every_entry_of_the_tables_has_a_case():
     given = operands("sum", torch.float64)
     with Names():
         joined_and_split(*given)
-    assert {*operations.ELEMENTWISE, *operations.STRUCTURAL, *operations.FILLED, *operations.DECOMPOSED} - seen == set()
+    tables = operations.ELEMENTWISE, operations.STRUCTURAL, operations.FILLED, operations.DECOMPOSED, indexing.INDEXING
+    assert set().union(*tables) - seen == set()
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -251,8 +300,18 @@ def test_elementary_functions_hold_to_a_few_ulp(dtype):
         (lambda x: x - x.sum(0), "mixes the rows"),
         (lambda x: x @ x.t(), "mixes the rows"),
         (lambda x: x / len(x), "number of rows"),
-        (lambda x: x.view(-1, 2, 3) * 2, "reshapes"),
-        (lambda x: torch.cat([x, x], 1), "joins"),
+        (lambda x: x[1:], "mixes the rows"),
+        (lambda x: x[0], "mixes the rows"),
+        (lambda x: x.flip(0), "mixes the rows"),
+        (lambda x: x.split(2)[0], "mixes the rows"),
+        (lambda x: x.unfold(0, 2, 1), "mixes the rows"),
+        (lambda x: torch.cat([x, x]), "mixes the rows"),
+        (lambda x: functional.pad(x, (0, 0, 1, 0)), "mixes the rows"),
+        (lambda x: x.flatten() * 2, "reshapes"),
+        (lambda x: x.long() >> 32, "fixed number of places"),
+        (lambda x: x.long() >> x.long(), "fixed number of places"),
+        (lambda x: functional.embedding(x.long(), torch.ones(513, 2)), "more than 512 entries"),
+        (lambda x: x.scatter_add(1, x[:, :2].long(), x), "scatters part"),
         (lambda x: x.mul_(2), "changes a tensor from outside"),
         (lambda x: [(y := x * 2).t().add_(1), y + 1][1], "through another view"),
         (lambda x: x + torch.rand_like(x), "random"),
@@ -270,3 +329,16 @@ def test_an_axis_of_a_captured_tensor_is_never_taken_for_the_rows(knots):
     places = torch.linspace(-1, 1, knots, dtype=torch.float64)
     x = operands("sum", torch.float64)[0]
     assert_matches_torch(lambda x: {"y": (x.unsqueeze(-1) - places).abs().sum(-1)}, {"x": x}, with_rows=["x"])
+
+
+@pytest.mark.parametrize("tiling", [ALONG_ENTRIES, ACROSS_LANES], ids=["along entries", "across lanes"])
+def test_slices_and_joins_within_any_number_of_rows(tiling):
+    def function(x):
+        return {
+            "reshaped": x[:, :6].view(-1, 2, 3).sum(1),
+            "joined": torch.cat([x, 2 * x[:, ::2]], 1).tanh(),
+            "windows": functional.pad(x, (1, 1)).unfold(1, 3, 2).amax(-1),
+            "picked": x.flip(1).gather(1, indices(x, 11)),
+        }
+
+    assert_matches_torch(function, {"x": operands("sum", torch.float64)[0]}, tiling, ["x"], floor=25)

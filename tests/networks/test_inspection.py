@@ -5,7 +5,7 @@ import torch
 from torch import nn
 
 import retroprop as rp
-from tests.support import QUICK_ENGINES, gap, mlp, on, rows
+from tests.support import ENGINES, QUICK_ENGINES, gap, mlp, on, rows
 
 X, Y = rows([3, 3], 10)
 
@@ -32,12 +32,32 @@ def test_a_sequential_trains_in_place(engine):
     assert gap(net, expected) < 1e-12
 
 
-@pytest.mark.parametrize(
-    "layer", [nn.Dropout(), nn.BatchNorm1d(3), nn.ReLU6(), nn.GELU("tanh"), nn.Softplus(beta=2), nn.Softmax(0)]
-)
-def test_other_layers_are_refused_by_name(layer):
-    with pytest.raises(ValueError, match=f"'1', {type(layer).__name__}"):
-        rp.train(nn.Sequential(nn.Linear(3, 3), layer), X, Y)
+@pytest.mark.parametrize("method", ["delta", "autograd"])
+@pytest.mark.parametrize("layer", [nn.ReLU6(), nn.GELU("tanh"), nn.Softplus(beta=2), nn.Softmax(0)])
+def test_other_layers_are_not_mistaken_for_built_in_ones(layer, method):
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(3, 3), layer).double()
+    expected = trained_by_torch(copy.deepcopy(net), 20)
+    rp.train(net, X, Y, method=method, epochs=20, batch_size=None, shuffle=False)
+    assert gap(net, expected) < 1e-12
+
+
+def test_batch_norm_trains_by_autograd_alone():
+    torch.manual_seed(0)
+    net = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).double()
+    expected, options = trained_by_torch(copy.deepcopy(net), 20), {"epochs": 20, "batch_size": None}
+    with pytest.raises(ValueError, match=r"batch_norm.*method='autograd'"):
+        rp.train(net, X, Y, **options)
+    with pytest.warns(RuntimeWarning, match="slower 'eager' engine"):
+        rp.train(net, X, Y, method="autograd", **options)
+    torch.testing.assert_close(net.state_dict(), expected.state_dict(), rtol=0, atol=1e-12)
+
+
+def test_dropout_is_not_skipped():
+    net = nn.Sequential(nn.Linear(3, 3), nn.Dropout(1.0)).double()
+    expected = copy.deepcopy(net)
+    rp.train(net, X, Y, epochs=2)
+    assert gap(net, expected) == 0
 
 
 def hooked():
@@ -69,22 +89,39 @@ class Residual(rp.MLP):
         return super().forward(x) + 0.1 * x
 
 
-@pytest.mark.parametrize(
-    ("make", "cause"),
-    [
-        (hooked, "hook"),
-        (gradient_hooked, "hook"),
-        (parametrized, "parametrization"),
-        (tied, "tied weights"),
-        (lambda: Residual([3, 3, 3], seed=0, dtype=torch.float64), "overridden forward"),
-    ],
-)
-def test_only_eager_autograd_honours_custom_nets(make, cause):
-    net = make()
-    for options in (on("kernel"), on("matrix"), on("compiled"), {"optimizer": "lm"}):
+def residual():
+    return Residual([3, 3, 3], seed=0, dtype=torch.float64)
+
+
+# What each is called, and the engines that cannot train it.
+CUSTOM = {
+    hooked: ("hook", ["kernel", "compiled"]),
+    gradient_hooked: ("hook", ["kernel", "matrix", "compiled"]),
+    parametrized: ("weight_norm|parametrization", ["kernel", "matrix", "compiled"]),
+    tied: ("tied weights", []),
+    residual: ("overridden forward", []),
+}
+
+
+@pytest.mark.parametrize("engine", ENGINES)
+@pytest.mark.parametrize("make", CUSTOM)
+def test_an_engine_honours_a_custom_net_or_refuses_it(make, engine):
+    net, (cause, refusing) = make(), CUSTOM[make]
+    if engine in refusing:
         with pytest.raises(ValueError, match=cause):
-            rp.train(net, X, Y, **options)
-    with pytest.warns(RuntimeWarning, match=cause):
-        run = rp.train(net, X, Y, method="autograd", epochs=20, batch_size=None)
-    assert run.engine == "eager"
-    assert gap(net, trained_by_torch(make(), 20)) < 1e-12
+            rp.train(net, X, Y, **on(engine))
+    else:
+        assert rp.train(net, X, Y, epochs=20, batch_size=None, **on(engine)).engine == engine
+        assert gap(net, trained_by_torch(make(), 20)) < 1e-12
+
+
+@pytest.mark.parametrize("make", CUSTOM)
+def test_a_search_refuses_a_custom_net(make):
+    with pytest.raises(ValueError, match=CUSTOM[make][0]):
+        rp.train(make(), X, Y, optimizer="lm")
+
+
+@pytest.mark.parametrize("make", [hooked, gradient_hooked, parametrized])
+def test_a_net_that_cannot_be_compiled_runs_eagerly_with_the_reason(make):
+    with pytest.warns(RuntimeWarning, match=CUSTOM[make][0]):
+        assert rp.train(make(), X, Y, method="autograd", epochs=20, batch_size=None).engine == "eager"

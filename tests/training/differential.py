@@ -82,11 +82,14 @@ class Case:
         def table(rows):
             y = uniform(rows, self.sizes[-1])
             y = {"cross_entropy": y / y.sum(1, keepdim=True), "perceptron": y.round()}.get(self.loss, y)
-            return 2 * uniform(rows, self.sizes[0]) - 1, y
+            return self.inputs(uniform, rows), y
 
         weights, masks = uniform(count, self.rows) * (uniform(count, self.rows) > 0.3), uniform(count, self.rows) < 0.3
         weights[:, :2], masks[:, 0], masks[:, 1] = 1, True, False  # some weight on each side of a mask
         return {"training": table(self.rows), "rows": table(self.rows // 2 + 3), "weights": weights, "masks": masks}
+
+    def inputs(self, uniform, rows):
+        return 2 * uniform(rows, self.sizes[0]) - 1
 
     @property
     def lr(self):
@@ -123,8 +126,7 @@ class Case:
             patch.object(layout, "vector_registers", lambda: self.registers),
         ):
             if self.members:
-                starts = [self.net(member) for member in range(self.members)]
-                result = rp.sweep(starts[0], *self.data["training"], starts=starts, n_jobs=threads, **options)
+                result = self.sweep(n_jobs=threads, **options)
                 table = result.table.filter(["loss", "validation_loss"])
                 return [Outcome(flat(result.net(k)), dict(table.loc[k])) for k in range(self.members)]
             run = rp.train(self.net(), *self.data["training"], **options)
@@ -133,26 +135,32 @@ class Case:
             losses |= {"training curve": run.training_losses, "curve": run.validation_losses}
         return [Outcome(flat(run.net), losses)]
 
+    def sweep(self, **options):
+        starts = [self.net(member) for member in range(self.members)]
+        return rp.sweep(starts[0], *self.data["training"], starts=starts, **options)
+
+    def row_losses(self, net, x, y):
+        *hidden, last = (layer for layer in net.modules() if isinstance(layer, nn.Linear))
+        for layer in hidden:
+            x = ACTIVATIONS[self.activation](layer(x))
+        terms = LOSSES[self.loss][1](s := last(x), y)
+        if self.loss == "perceptron":  # it reports its mistakes
+            terms = terms - terms.detach() + ((s > 0) != y)
+        return terms.sum(1)
+
+    def table_losses(self, net, x, y):
+        return self.row_losses(net, x, y)
+
     def by_torch(self, member):
         """In float64, from the same numbers. Of retroprop's training it takes only the order of the rows."""
-        net, (x, y) = self.net(member).double(), (part.double() for part in self.data["training"])
-        layers = [layer for layer in net.modules() if isinstance(layer, nn.Linear)]
+        net, (x, y) = self.net(member).double(), map(_widened, self.data["training"])
         optimizer = OPTIMIZERS[self.optimizer][1]([p for p in net.parameters() if p.requires_grad], lr=self.lr)
         weights = self.data["weights"][member].double() if self.weighted else torch.ones(self.rows).double()
         held_out = self.data["masks"][member] & (self.validation == "masks")
         weights = weights / weights[~held_out].mean()
 
-        def row_losses(x, y):
-            for layer in layers[:-1]:
-                x = ACTIVATIONS[self.activation](layer(x))
-            s = layers[-1](x)
-            terms = LOSSES[self.loss][1](s, y)
-            if self.loss == "perceptron":  # it reports its mistakes
-                terms = terms - terms.detach() + ((s > 0) != y)
-            return terms.sum(1)
-
         def mean_loss(rows):
-            return ((row_losses(x[rows], y[rows]) * weights[rows]).sum() / weights[rows].sum()).item()
+            return ((self.table_losses(net, x, y) * weights)[rows].sum() / weights[rows].sum()).item()
 
         losses = {"running": [], "training curve": [], "curve": [], "updates": 0}
         for epoch in range(self.epochs):
@@ -161,14 +169,14 @@ class Case:
                 rows = rows[~held_out[rows]]
                 if weights[rows].any():
                     optimizer.zero_grad()
-                    summed = (row_losses(x[rows], y[rows]) * weights[rows]).sum()
+                    summed = (self.row_losses(net, x[rows], y[rows]) * weights[rows]).sum()
                     (summed / len(rows)).backward()
                     optimizer.step()
                     total += summed.item()
                     losses["updates"] += 1
             losses["running"].append(total / self.rows)
             losses["training curve"].append(mean_loss(~held_out))
-            own_rows = row_losses(*(part.double() for part in self.data["rows"])).mean().item()
+            own_rows = self.table_losses(net, *map(_widened, self.data["rows"])).mean().item()
             losses["curve"].append(mean_loss(held_out) if self.validation == "masks" else own_rows)
         return Outcome(flat(net), losses | {"loss": mean_loss(~held_out), "validation_loss": losses["curve"][-1]})
 
@@ -191,6 +199,10 @@ class Case:
                 assert error <= tolerance * change + rounding * (change > 0), f"member {member}, parameter {number}"
             for name, value in found.losses.items():
                 np.testing.assert_allclose(value, expected.losses[name], tolerance, err_msg=f"member {member}, {name}")
+
+
+def _widened(table):
+    return table.double() if table.is_floating_point() else table
 
 
 def same_bits(first, second):

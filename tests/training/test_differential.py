@@ -11,6 +11,7 @@ import pytest
 import torch
 
 from retroprop.compiler.cpu import CpuMachine
+from retroprop.compiler.placement import Placement
 from retroprop.compiler.routine import Routine
 from retroprop.compiler.tiles import Tiles
 from retroprop.training import loop
@@ -116,7 +117,7 @@ def engines():
 
 def test_the_cases_reach_every_schedule():
     schedules = [engine.plan.schedule for _, engine in engines()]
-    for field in set(Schedule._fields) - {"cuda"}:  # which has its own tests
+    for field in set(Schedule._fields) - {"cuda", "fixed_rows"}:  # see test_cuda.py and test_differential_modules.py
         assert len({getattr(schedule, field) for schedule in schedules}) > 1, f"no case varies {field}"
     alone = [schedule for schedule in schedules if schedule.tiling.lanes == 1]
     lanes = [schedule for schedule in schedules if schedule.tiling.lanes > 1]
@@ -148,7 +149,7 @@ def test_the_cases_reach_both_sides_of_the_compilers_thresholds(monkeypatch):
         monkeypatch.setattr(owner, name, watched)
 
     watch(Tiles, "write", lambda tiles, _: {"unrolls": tiles._unrolls} if tiles.tiling.unrolls else {})
-    watch(Tiles, "_vectors_axis", lambda _, axis: {"sums along its vectors": axis is not None})
+    watch(Placement, "across", lambda _, axis: {"sums along its vectors": axis is not None})
     watch(Routine, "run", lambda routine, _: {"defers": bool(routine._pending)})
     watch(CpuMachine, "workspace", lambda m, array: {"on the stack": f"{array.handle} = alloca" in "".join(m._entry)})
     for _, engine in engines():
