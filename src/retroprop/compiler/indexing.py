@@ -135,6 +135,8 @@ def _gather(x: Traced, dim: int, index: Traced, **_: Any) -> Traced:
 
 
 def _scatter_add(x: Traced, dim: int, index: Traced, values: Traced) -> Traced:
+    if x.kind == "bool":
+        return _scatter_add(x.to("int32"), dim, index, values.to("int32")).to("bool")
     dim, rank = dim % len(x.shape), len(x.shape)
     if index.shape != values.shape or any(
         a != b for k, (a, b) in enumerate(zip(index.shape, x.shape, strict=True)) if k != dim

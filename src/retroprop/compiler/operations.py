@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import replace
 from functools import partial, reduce
 from typing import Any
 
@@ -189,7 +188,7 @@ def _reduction(operation: str, x: Traced | Flat, dim: Sequence[int] | None = Non
     if isinstance(x, Flat):
         combine = partial(elementwise, {"sum": "add", "amax": "maximum", "amin": "minimum"}[operation])
         as_numbers = (part.to("int32") if part.kind == "bool" else part for part in x.parts)
-        totals = [replace(_reduction(operation, part), shape=()) for part in as_numbers]
+        totals = [_reduction(operation, part).reshape(()) for part in as_numbers]
         return reduce(combine, totals).to(x.parts[0].kind)
     if x.kind == "bool":
         return _reduction(operation, x.to("int32"), dim).to("bool")

@@ -161,7 +161,7 @@ class Traced:
         return assemble([(self, lambda target: target)], self.shape, {dim})
 
     def narrow(self, dim: int, start: int, length: int, step: int = 1) -> "Traced":
-        if (start, length, step) == (0, self.shape[dim], 1):
+        if (start, length) == (0, self.shape[dim]) and (step == 1 or length == 1):
             return self
         if self.shape[dim] == ROWS:
             raise NotCompilable("it mixes the rows of a batch")
