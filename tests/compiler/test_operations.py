@@ -127,6 +127,7 @@ INDEXING = {
     "windows in two dimensions": lambda a, b: a.unfold(0, 3, 1).unfold(1, 3, 2),
     "one window": lambda a, b: a.unfold(0, 5, 1),
     "flip": lambda a, b: a.flip(1) * b.flip(0, -1),
+    "steps along an axis of size 1": lambda a, b: a[:1].flip(0) * b[:, :1][:, ::2],
     **{f"cat along {dim}": lambda a, b, dim=dim: torch.cat([a, b, a], dim) for dim in (0, -1)},
     **{f"stack along {dim}": lambda a, b, dim=dim: torch.stack([a, b], dim) for dim in (0, 1, -1)},
     "cat of two dtypes": lambda a, b: torch.cat([a > 0, b[:2]]),
@@ -257,7 +258,8 @@ def test_every_entry_of_the_tables_has_a_case():
 
     class Names(DispatchMode):
         def __torch_dispatch__(self, func, types, args=(), kwargs=None):
-            seen.add(func.overloadpacket.__name__.removesuffix("_"))
+            name = func.overloadpacket.__name__
+            seen.add(name if name.endswith("__") else name.removesuffix("_"))
             return func(*args, **(kwargs or {}))
 
     for name, dtype in product(CASES, (torch.float64, torch.int64)):
@@ -307,7 +309,7 @@ def test_elementary_functions_hold_to_a_few_ulp(dtype):
         (lambda x: x.unfold(0, 2, 1), "mixes the rows"),
         (lambda x: torch.cat([x, x]), "mixes the rows"),
         (lambda x: functional.pad(x, (0, 0, 1, 0)), "mixes the rows"),
-        (lambda x: x.flatten() * 2, "reshapes"),
+        (lambda x: x.view(-1, 2, 3) * 2, "reshapes"),
         (lambda x: x.long() >> 32, "fixed number of places"),
         (lambda x: x.long() >> x.long(), "fixed number of places"),
         (lambda x: functional.embedding(x.long(), torch.ones(513, 2)), "more than 512 entries"),
@@ -335,7 +337,6 @@ def test_an_axis_of_a_captured_tensor_is_never_taken_for_the_rows(knots):
 def test_slices_and_joins_within_any_number_of_rows(tiling):
     def function(x):
         return {
-            "reshaped": x[:, :6].view(-1, 2, 3).sum(1),
             "joined": torch.cat([x, 2 * x[:, ::2]], 1).tanh(),
             "windows": functional.pad(x, (1, 1)).unfold(1, 3, 2).amax(-1),
             "picked": x.flip(1).gather(1, indices(x, 11)),

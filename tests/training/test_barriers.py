@@ -16,6 +16,7 @@ from retroprop.compiler.cpu import CpuMachine
 from retroprop.compiler.native import Kernel
 from tests.compiler.harness import forget_kernels
 from tests.training.differential import Case, same_bits
+from tests.training.differential_modules import ModuleCase
 
 NORMED = rp.UpdateRule(lambda w, g, settings: w - settings.lr * g * w.norm() / g.norm())
 CASES = {
@@ -26,6 +27,8 @@ CASES = {
     "parts": (Case((40, 45, 1), 700, 250, validation="rows", optimizer="momentum"), {}),
     "parts, and a rule that reads all the weights": (Case((40, 45, 3), 600, 250), {"optimizer": NORMED}),
     "parts, long batches": (Case((40, 45, 3), 1300, 900, weighted=True), {}),
+    "a module": (ModuleCase((60, 90, 2), 105, 64, validation="rows", optimizer="momentum"), {}),
+    "a module that sums its rows": (ModuleCase((150, 200, 2), 45, 40, module="centred"), {"optimizer": NORMED}),
 }
 
 
