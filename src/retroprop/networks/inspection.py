@@ -252,7 +252,9 @@ def _obstacles(module: nn.Module, used: list[Tensor], parameters: dict) -> Itera
             yield f"the overridden forward of {_place(name, module)}"
     if any(_global_hooks(torch_module)):
         yield "a global module hook"
-    yield from (f"the hook on {_place(name, module)}" for name, part in parts if any(_own_hooks(part)))
+    for name, part in parts:
+        for hook in (hook for hooks in _own_hooks(part) for hook in hooks.values()):
+            yield f"the {'pruning mask' if isinstance(hook, BasePruningMethod) else 'hook'} on {_place(name, module)}"
     for name, parameter in parameters.items():
         if parameter._backward_hooks:
             yield f"the hook on {name!r}"
