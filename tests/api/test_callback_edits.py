@@ -246,18 +246,14 @@ def test_levenberg_marquardt_honours_edits_too(edit):
 
 
 @pytest.mark.parametrize("method", ["delta", "autograd"])
-def test_a_hook_that_a_callback_adds_is_honoured_or_refused(method):
+def test_a_hook_that_a_callback_adds_is_honoured(method):
     def hook(run):
         if run.epochs == 2:
             run.net.layers[0].register_forward_hook(lambda layer, inputs, sums: 2 * sums)
 
-    if method == "delta":
-        with pytest.raises(ValueError, match=r"the hook on layer 'layers\.0'"):
-            train(mlp(SIZES), X, Y, hook)
-    else:
-        with pytest.warns(RuntimeWarning, match="the hook"):
-            run = train(mlp(SIZES), X, Y, hook, epochs=EPOCHS, method=method)
-        assert gap(run.net, in_plain_torch(mlp(SIZES), X, Y, hook)) < 1e-12
+    with pytest.warns(RuntimeWarning, match=r"the hook on layer 'layers\.0'"):
+        run = train(mlp(SIZES), X, Y, hook, epochs=EPOCHS, method=method)
+    assert gap(run.net, in_plain_torch(mlp(SIZES), X, Y, hook)) < 1e-12
 
 
 @pytest.mark.parametrize("edit", [zero_a_neuron, freeze, prune_twice])

@@ -109,14 +109,14 @@ def test_patience_without_a_finite_validation_loss(engine):
         assert rp.sweep(mlp([3, 2], output="identity"), X, Y, seeds=range(2), **options).best().empty
 
 
-def test_losses_are_measured_in_eval_mode():
+@engines
+def test_losses_are_measured_in_eval_mode(engine):
     class Dropping(rp.MLP):
         def forward(self, x):
             return self.layers[1](nn.functional.dropout(self.layers[0](x).tanh(), 0.5, self.training))
 
     net = Dropping(SIZES, activation="tanh", seed=0, dtype=torch.float64)
-    with pytest.warns(RuntimeWarning, match="overridden forward"):
-        run = rp.train(net, X, Y, method="autograd", epochs=3, validation=HELD)
+    run = rp.train(net, X, Y, epochs=3, validation=HELD, **on(engine))
     assert net.training
     expected = loss_of(net.eval(), X, Y), loss_of(net, *HELD)
     assert (run.loss, run.validation_loss) == pytest.approx(expected, rel=1e-12)

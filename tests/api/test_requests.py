@@ -1,6 +1,7 @@
 """What the user asks for happens, or is refused by name."""
 
 import copy
+from contextlib import nullcontext
 
 import numpy as np
 import pytest
@@ -105,7 +106,8 @@ def test_a_sweep_refuses_pruned_nets_by_name():
 
 @pytest.mark.parametrize("transposed", [False, True])
 @pytest.mark.parametrize("optimizer", [torch.optim.SGD, torch.optim.Adam])
-def test_tied_weights_get_their_whole_gradient(transposed, optimizer):
+@pytest.mark.parametrize("method", ["delta", "autograd"])
+def test_tied_weights_get_their_whole_gradient(transposed, optimizer, method):
     def tied():
         net = mlp([3, 3, 3])
         first = net.layers[0].weight
@@ -119,10 +121,10 @@ def test_tied_weights_get_their_whole_gradient(transposed, optimizer):
         (0.5 * (expected(x) - x) ** 2).sum(1).mean().backward()
         step.step()
     options = {"optimizer": optimizer.__name__.lower(), "lr": 0.1, "batch_size": None, "epochs": 3}
-    with pytest.warns(RuntimeWarning, match="tied weights"):
-        assert gap(rp.train(tied(), x, x, method="autograd", **options).net, expected) < 1e-12
-    with pytest.raises(ValueError, match="tied weights"):
-        rp.train(tied(), x, x, **options)
+    with pytest.warns(RuntimeWarning, match="share memory") if transposed else nullcontext():
+        run = rp.train(tied(), x, x, method=method, **options)
+    assert (run.engine in ("kernel", "compiled")) != transposed
+    assert gap(run.net, expected) < 1e-12
 
 
 @engines

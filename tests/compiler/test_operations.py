@@ -91,7 +91,9 @@ STRUCTURAL = {
     "addmm with keywords": lambda a, b: torch.addmm(b[:, :1], a, b.t(), beta=2, alpha=-3),
     "addmm that ignores its start": lambda a, b: torch.addmm(a[:, :5], b, b.t(), beta=0),
     "addmv": lambda a, b: torch.addmv(b[:, 1], a, b[0], alpha=2),
-    "baddbmm": lambda a, b: torch.baddbmm(b[0, :3], a[:4].view(2, 2, 11), b.flatten()[:33].view(11, 3).expand(2, 11, 3)),
+    "baddbmm": lambda a, b: torch.baddbmm(
+        b[0, :3], a[:4].view(2, 2, 11), b.flatten()[:33].view(11, 3).expand(2, 11, 3)
+    ),
     **{
         f"{name} along {dim}": lambda a, b, name=name, dim=dim: getattr(torch, name)(a, dim, keepdim=dim == 0)
         for name in ("sum", "mean", "amax", "amin", "any", "all", "logsumexp")

@@ -57,7 +57,9 @@ def drawn_cases(region, round_):
         batch_size, options = draw.randint(*batch_sizes), {name: next(deck) for name, deck in decks.items()}
         rows = batch_size * (1 + 6 // batch_size) + draw.randint(*last)
         shape, options = tuple(draw.randint(*size) for size in sizes), options | fixed | {"method": method}
-        yield allowed(ModuleCase(shape, rows, batch_size, draw.randint(*members), draw.getrandbits(31), dtype, **options))
+        yield allowed(
+            ModuleCase(shape, rows, batch_size, draw.randint(*members), draw.getrandbits(31), dtype, **options)
+        )
 
 
 def allowed(case):
