@@ -13,7 +13,8 @@ test: .venv/.extras
 fuzz: .venv/.extras
 	@seed=$(or $(SEED),$$($(BIN)/python -c "import secrets; print(secrets.randbelow(10**9))")); \
 	echo "To repeat this run: make fuzz SEED=$$seed"; \
-	FUZZ_SEED=$$seed FUZZ_ROUNDS=20 $(BIN)/pytest -q -n 2 tests/training/test_differential.py tests/compiler/test_graphs.py
+	FUZZ_SEED=$$seed FUZZ_ROUNDS=20 $(BIN)/pytest -q -n 2 tests/training/test_differential.py tests/compiler/test_graphs.py \
+		tests/training/test_differential_modules.py tests/compiler/test_views.py
 
 examples: .venv/.extras
 	$(BIN)/pytest -q -n 2 -m examples
