@@ -54,6 +54,11 @@ class Centred(Residual):
         return super().forward(x - self.mean)
 
 
+class Noisy(Residual):
+    def forward(self, x):
+        return super().forward(x + 0.1 * torch.randn_like(x) if self.training else x)
+
+
 def dropping():
     return Residual(dropout=0.3)
 
@@ -82,6 +87,9 @@ def built(build, seed=0):
     with torch.random.fork_rng([]):
         torch.manual_seed(seed)
         return build()
+
+
+ONE = built(Residual)
 
 
 def way(build):
@@ -165,6 +173,21 @@ def test_a_member_equals_its_module_trained_alone(build, engine):
     assert torch.equal(before, torch.get_rng_state())
 
 
+def test_a_members_random_draws_go_on_from_its_seed():
+    before = torch.get_rng_state()
+    result = rp.sweep(Noisy, X, Y, seeds=[3, 7], **RECIPE)
+    assert torch.equal(before, torch.get_rng_state())
+    alone = built(lambda: rp.train(Noisy(), X, Y, shuffle_seed=7, **RECIPE).net, 7)
+    assert_same(result.net(1), alone, 1e-12)
+
+
+def test_a_function_that_ignores_the_seed_is_warned_of():
+    with pytest.warns(RuntimeWarning, match="different modules after the same torch.manual_seed"):
+        rp.sweep(lambda: rp.MLP([3, 2]), X, Y, epochs=0)
+    result = rp.sweep(lambda: rp.MLP([3, 2], seed=torch.initial_seed()), X, Y, seeds=[4], epochs=0)
+    assert_same(result.net(0), rp.MLP([3, 2], seed=4))
+
+
 def test_the_best_members_come_back_as_modules():
     result = rp.sweep(dropping, X, Y, seeds=range(4), **RECIPE)
     best = result.best(2)
@@ -185,8 +208,9 @@ def test_the_table_tells_functions_apart():
 @pytest.mark.parametrize(
     ("net", "options", "message"),
     [
-        (built(Residual), {}, "pass a function that builds the module"),
+        (ONE, {}, "pass a function that builds the module"),
         (lambda: 3, {}, "must return an nn.Module, not int"),
+        (lambda one=ONE: one, {}, "must build a new module at each call"),
         (nn.Linear, {}, "takes no arguments"),
         (Residual, {"init_scale": 2}, "init and init_scale do not apply"),
         (Residual, {"activation": "tanh"}, "brings its own activations"),

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable
 from functools import partial
-from inspect import signature
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -104,13 +103,7 @@ def _of_module(module: nn.Module) -> Shape:
 
 
 def _of_factory(factory: Factory) -> Shape:
-    try:
-        signature(factory.build).bind()
-    except TypeError as error:
-        raise ValueError(
-            f"a sweep needs a function that takes no arguments, such as lambda: Net(8); this one is {error}"
-        ) from None
-    (network := inspect(factory(0))).require_trainable()
+    network = factory.first()
     return Shape(network.architecture, Origin(factory=factory), network)
 
 

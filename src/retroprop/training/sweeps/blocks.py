@@ -17,6 +17,7 @@ from retroprop.training.measures import NO_FINITE_VALIDATION_LOSS, Scoring, meas
 from retroprop.training.perceptron.ties import reopen_near_ties
 from retroprop.training.problem import Data, Problem
 from retroprop.training.state import DIVERGED, RUNNING, STATUS_NAMES, STOPPED, Counters, State
+from retroprop.training.sweeps.building import own_generator
 from retroprop.training.threads import torch_on_this_thread
 
 STATUSES = (*STATUS_NAMES, "interrupted")
@@ -61,8 +62,16 @@ class Block:
     curve_epochs: np.ndarray
     has_curve: np.ndarray
     scoring: Scoring | None
+    stream: Tensor | None = None  # the state of torch's generator, for a lone module that may draw from it
 
     def train(self, halt: Halt) -> Outcome:
+        if self.stream is None:
+            return self._train(halt)
+        with own_generator():
+            torch.set_rng_state(self.stream)
+            return self._train(halt)
+
+    def _train(self, halt: Halt) -> Outcome:
         problem = self.problem
         curves = np.full((int(self.has_curve.sum()), len(self.curve_epochs)), np.nan, np.float32)
         on_one_thread = problem.population and problem.device.type == "cpu"  # so that blocks train beside each other

@@ -1,8 +1,10 @@
 """Members that a user's function builds."""
 
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from inspect import signature
 from typing import Any
 
 import numpy as np
@@ -21,8 +23,34 @@ class Factory:
     device: torch.device | str | None = None
 
     def __call__(self, seed: int) -> nn.Module:
-        with _own_generator():
-            return self._seeded(seed)
+        return self.with_stream(seed)[0]
+
+    def with_stream(self, seed: int) -> tuple[nn.Module, Tensor]:
+        """Also the generator's state after building, from which a forward's random draws go on."""
+        with own_generator():
+            return self._seeded(seed), torch.get_rng_state()
+
+    def first(self) -> Network:
+        """The module of seed 0. It is built twice, since each member is built again to be handed back."""
+        try:
+            signature(self.build).bind()
+        except TypeError as error:
+            raise ValueError(
+                f"a sweep needs a function that takes no arguments, such as lambda: Net(8); this one is {error}"
+            ) from None
+        first, again = inspect(self(0)), inspect(self(0))
+        first.require_trainable()
+        for name, parameter in first.parameters.items():
+            if parameter.requires_grad and parameter is again.parameters.get(name):
+                raise ValueError(f"the function must build a new module at each call, but its modules share {name!r}")
+        if not torch.equal(first.read(), again.read()) or _rest(first) != _rest(again):
+            warnings.warn(
+                "the function builds different modules after the same torch.manual_seed, so a member cannot be built "
+                "again; give other generators, such as an rp.MLP's, seed=torch.initial_seed()",
+                RuntimeWarning,
+                stacklevel=6,
+            )
+        return first
 
     def _seeded(self, seed: int) -> nn.Module:
         (torch.manual_seed if torch.cuda.is_initialized() else torch.default_generator.manual_seed)(seed)
@@ -34,7 +62,7 @@ class Factory:
     def starts(self, seeds: np.ndarray, first: Network) -> tuple[Tensor, bool]:
         """[seeds, weights], and whether the modules differ from the `first` in nothing else."""
         rows, rest, shapes, alike = [], _rest(first), first.shapes, True
-        with _own_generator(), torch.no_grad():
+        with own_generator(), torch.no_grad():
             for seed in seeds.tolist():
                 network = inspect(self._seeded(seed))
                 if network.shapes != shapes or network.trainable != first.trainable:
@@ -47,7 +75,7 @@ class Factory:
 
 
 @contextmanager
-def _own_generator() -> Iterator[None]:
+def own_generator() -> Iterator[None]:
     with torch.random.fork_rng(None if torch.cuda.is_initialized() else []):
         yield
 

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import joblib
@@ -47,6 +47,11 @@ class Setting(NamedTuple):
     config: Config
     labels: dict[str, Any]  # its value on each axis, as the table shows it
     origin: Origin = Origin()
+
+    @property
+    def uses_the_generator(self) -> bool:
+        """Torch has one for all threads."""
+        return bool(self.problem.module) and not self.problem.population
 
     @property
     def frees_the_interpreter(self) -> bool:
@@ -119,8 +124,9 @@ class Grid:
         seeds, shuffle_seeds, starts, row_weights, held_out = (_pick(part, replicates) for part in self.replicates[1:])
         problem, config, _, (frozen, factory, built) = chosen[0]
         starts = _pick(built, replicates) if starts is None else starts
+        stream = None
         if problem.module and not problem.population:  # the member trains in a module of its own
-            own_module = factory(int(seeds[0])) if factory else copy_of(problem.module.module)
+            own_module, stream = (factory or Factory(partial(copy_of, problem.module.module))).with_stream(int(seeds[0]))
             problem = replace(problem, module=inspect(own_module))
         data = self.data._replace(training=problem.training, row_weights=row_weights, held_out=held_out)
         return Block(
@@ -133,6 +139,7 @@ class Grid:
             self.curve_epochs,
             self.has_curve(members) if has_curve is None else has_curve,
             self.scorings[chosen[0].problem],
+            stream,
         )
 
     def _block_size(self, setting: Setting, total: int) -> int:

@@ -61,9 +61,9 @@ def _outcomes(
             stack.enter_context(joblib.parallel_config(backend="dask"))
         n_jobs = n_jobs or joblib.parallel.get_active_backend()[1] or -1
         backend, _ = joblib.parallel.get_active_backend(prefer="threads")
-        if backend.__class__.__name__ == "ThreadingBackend" and not any(
-            kind.frees_the_interpreter for kind in grid.kinds
-        ):
+        gains = any(kind.frees_the_interpreter for kind in grid.kinds)
+        is_safe = not any(kind.uses_the_generator for kind in grid.kinds)
+        if backend.__class__.__name__ == "ThreadingBackend" and not (gains and is_safe):
             n_jobs = 1
         # The block rides inside the callable: Dask scatters large arguments, and loses them with their worker.
         tasks = (joblib.delayed(partial(grid.block(members).train, halt))() for members in blocks if not halt.is_set())
