@@ -42,7 +42,7 @@ def train(
     progress: bool | None = None,
     **recipe: Any,
 ) -> Run:
-    """Trains `net`, which may be any module, in place on the rows x and their targets y, and returns the record of the run.
+    """Trains `net`, which may be any module, in place on the rows x and their targets y, and returns the run.
 
     The recipe's options, with their defaults:
         method="delta" or "autograd"; engine=None picks the fastest;

@@ -41,7 +41,9 @@ class Shape(NamedTuple):
 
     @property
     def weight_count(self) -> int:
-        return sum(map(math.prod, (self.network or self.architecture).shapes))  # type: ignore[union-attr]
+        net = self.network or self.architecture
+        assert net
+        return sum(math.prod(shape) for shape in net.shapes)
 
     def module(self, like: Tensor) -> Network:
         if self.network:

@@ -33,7 +33,7 @@ _SEGMENTS = np.array(
 def network(net: nn.Module, *, title: str = "The network and its weights") -> Figure:
     """A line a weight, as thick as it is large, and each threshold u in its neuron."""
     found = inspect(net)
-    sizes, layers = found.architecture.sizes, found.layers()
+    sizes, layers = found.plain_architecture.sizes, found.layers()
     if max(sizes) > _MOST_NEURONS:
         raise ValueError(f"a {sizes_text(sizes)} net is too wide to draw: the limit is {_MOST_NEURONS} a layer")
     figure = Picture(max(2.7 * len(layers) + 1, 6), min(1.05 * max(sizes), 0.5 * max(sizes) + 3) + 1.3)

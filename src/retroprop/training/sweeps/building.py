@@ -57,7 +57,7 @@ class Factory:
         module = self.build()
         if not isinstance(module, nn.Module):
             raise ValueError(f"a function for a sweep must return an nn.Module, not {type(module).__name__}")
-        return module.to(self.device, self.dtype) if self.dtype or self.device else module  # type: ignore[arg-type]
+        return module.to(self.device, self.dtype) if self.dtype or self.device else module
 
     def starts(self, seeds: np.ndarray, first: Network) -> tuple[Tensor, bool]:
         """[seeds, weights], and whether the modules differ from the `first` in nothing else."""
