@@ -105,7 +105,9 @@ def eval_loss(net, x, y):
         return 0.5 * ((copy.deepcopy(net).eval()(x) - y) ** 2).sum(1).mean().item()
 
 
-@pytest.mark.parametrize(("build", "method"), [*product([Residual, Centred], ["delta", "autograd"]), (normed, "autograd")])
+@pytest.mark.parametrize(
+    ("build", "method"), [*product([Residual, Centred], ["delta", "autograd"]), (normed, "autograd")]
+)
 def test_training_with_validation_equals_a_plain_loop(build, method):
     net, plain, expected = built(build), built(build), []
     run = rp.train(net, X, Y, method=method, shuffle=False, validation=HELD_OUT, **RECIPE)

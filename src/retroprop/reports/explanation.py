@@ -46,6 +46,8 @@ def explain(
     lr = (perceptron.RATE if architecture.step else 0.4) if lr is None else lr
     check_rate(lr)
     found = find_loss(architecture, loss)
+    if not isinstance(found, Loss):
+        raise ValueError(f"explain needs a built-in loss or an rp.Loss, which has a slope to show, not {found.name}")
     inputs, targets = checked_examples(architecture, found, x, y, weights)
     check_count("row", row, least=0)
     if row >= len(inputs):

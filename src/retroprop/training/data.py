@@ -88,8 +88,8 @@ def checked_data(checked: Callable[[Any, Any, str], Examples], x: Any, y: Any, v
     """Rows to train on, and perhaps to validate on. Each table goes through checked(x, y, the prefix of its name)."""
     if validation is not None and not (isinstance(validation, tuple | list) and len(validation) == 2):
         raise ValueError("validation is a pair: (x, y)")
-    training, held_out = checked(x, y, ""), validation and checked(validation[0], validation[1], "the validation ")
-    return Data(training, held_out)
+    training = checked(x, y, "")
+    return Data(training, checked(validation[0], validation[1], "the validation ") if validation else None)
 
 
 def checked_row_weights(weights: Any, rows: int, per_member: bool = False, name: str = "row_weights") -> Tensor | None:

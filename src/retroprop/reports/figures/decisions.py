@@ -55,8 +55,7 @@ def overview(comparison: Any, x: Any, y: Any) -> Figure:
     figure = Picture(9.0, 4.0)
     left, right = figure.subplots(1, 2, width_ratios=(2, 3))
     net = comparison.delta.net
-    architecture = inspect(net).architecture
-    sizes = sizes_text(architecture.sizes) if architecture else type(net).__name__
+    sizes = sizes_text(inspect(net).plain_architecture.sizes)
     figure.legend(handles=_draw_regions(left, net, x, y), loc="outside lower left", ncols=3, **_KEY)
     left.set_title(f"What a {sizes} net answers")
     loss_curves(comparison, title="Both ways, from one start", ax=right)

@@ -126,7 +126,8 @@ class Grid:
         starts = _pick(built, replicates) if starts is None else starts
         stream = None
         if problem.module and not problem.population:  # the member trains in a module of its own
-            own_module, stream = (factory or Factory(partial(copy_of, problem.module.module))).with_stream(int(seeds[0]))
+            factory = factory or Factory(partial(copy_of, problem.module.module))
+            own_module, stream = factory.with_stream(int(seeds[0]))
             problem = replace(problem, module=inspect(own_module))
         data = self.data._replace(training=problem.training, row_weights=row_weights, held_out=held_out)
         return Block(
