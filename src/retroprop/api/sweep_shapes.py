@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from retroprop.formulas.catalogue import name_of
 from retroprop.formulas.losses import Loss, Objective
 from retroprop.networks.architecture import Architecture, sizes_text
 from retroprop.networks.building import build
@@ -32,14 +33,17 @@ class Shape(NamedTuple):
     def labels(self) -> tuple[str, str]:
         """For the table's columns of layers and activations."""
         if not self.architecture:
-            return type(self.network and self.network.module).__name__, "-"
+            assert self.origin.factory and self.network
+            return name_of(self.origin.factory.build, type(self.network.module).__name__), "-"
         layers = self.architecture.layers
         names = [layer.activation.name for layer in layers[:-1] or layers]
         return sizes_text(self.architecture.sizes), names[0] if len(set(names)) == 1 else ", ".join(names)
 
     @property
     def weight_count(self) -> int:
-        return sum(map(math.prod, (self.network or self.architecture).shapes))  # type: ignore[union-attr]
+        net = self.network or self.architecture
+        assert net
+        return sum(math.prod(shape) for shape in net.shapes)
 
     def module(self, like: Tensor) -> Network:
         if self.network:
@@ -101,7 +105,7 @@ def _of_module(module: nn.Module) -> Shape:
 
 
 def _of_factory(factory: Factory) -> Shape:
-    (network := inspect(factory(0))).require_trainable()
+    network = factory.first()
     return Shape(network.architecture, Origin(factory=factory), network)
 
 

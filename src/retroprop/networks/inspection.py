@@ -85,15 +85,7 @@ class Network:
             for tensor, values in zip(tensors, flat.split_with_sizes([t.numel() for t in tensors]), strict=True):
                 tensor.copy_(values.view(tensor.shape))
         if self.obstacle:
-            self._apply_masks()
-
-    @torch.no_grad()
-    def _apply_masks(self) -> None:
-        """A pruned layer's `weight` is a copy that only its forward renews, and further pruning ranks by it."""
-        for part in self.module.modules():
-            for hook in part._forward_pre_hooks.values():
-                if isinstance(hook, BasePruningMethod):
-                    hook(part, ())
+            apply_masks(self.module)
 
     @property
     def shares_memory(self) -> bool:
@@ -168,6 +160,15 @@ def inspect(module: nn.Module) -> Network:
             raise ValueError(f"a layer of {below.outputs} outputs feeds one of {above.inputs} inputs")
     buffers = _changing_buffers(module, dtype) if obstacle else ()
     return Network(module, parameters, obstacle, architecture, pairs[-1][0], buffers)
+
+
+@torch.no_grad()
+def apply_masks(module: nn.Module) -> None:
+    """A pruned layer's `weight` is a copy that only its forward renews, and further pruning ranks by it."""
+    for part in module.modules():
+        for hook in part._forward_pre_hooks.values():
+            if isinstance(hook, BasePruningMethod):
+                hook(part, ())
 
 
 def _changing_buffers(module: nn.Module, dtype: torch.dtype) -> tuple[str, ...]:
@@ -252,7 +253,9 @@ def _obstacles(module: nn.Module, used: list[Tensor], parameters: dict) -> Itera
             yield f"the overridden forward of {_place(name, module)}"
     if any(_global_hooks(torch_module)):
         yield "a global module hook"
-    yield from (f"the hook on {_place(name, module)}" for name, part in parts if any(_own_hooks(part)))
+    for name, part in parts:
+        for hook in (hook for hooks in _own_hooks(part) for hook in hooks.values()):
+            yield f"the {'pruning mask' if isinstance(hook, BasePruningMethod) else 'hook'} on {_place(name, module)}"
     for name, parameter in parameters.items():
         if parameter._backward_hooks:
             yield f"the hook on {name!r}"
