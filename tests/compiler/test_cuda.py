@@ -70,19 +70,20 @@ import numba
 from numba import cuda
 from retroprop.compiler.graph import NotCompilable
 from retroprop.training import measures
-from retroprop.training.engines.compiled import plan, totals
+from retroprop.training.engines.compiled import graphs, plan, totals
 
 # The plans are made for a GPU, and the sweep then runs in torch, since nothing can start them.
 def for_cuda(problem, batch_rows, cuda, weighted, choose=plan.choose_schedule):
     return choose(problem, batch_rows, True, weighted)
 def refuse(*_):
     raise NotCompilable("there is no GPU")
-plan.choose_schedule = totals.choose_schedule = for_cuda
+graphs.choose_schedule = totals.choose_schedule = for_cuda
 launching.Program.require_agreement = refuse
 own_totals = measures._totals
 measures._totals = lambda problem, engine, *rest: own_totals(problem, "cuda", *rest)
 rp.sweep(**cases[NUMBER])
 for name, program in {program.write.__name__: program for program in programs}.items():
+    assert program.plan.schedule.cuda
     real = getattr(numba, program.plan.schedule.real)
     def kind(array):
         is_real = array == "state" or array.endswith(("_x", "_y", "_weights"))
