@@ -42,14 +42,13 @@ def test_other_layers_are_not_mistaken_for_built_in_ones(layer, method):
     assert gap(net, expected) < 1e-12
 
 
-def test_batch_norm_trains_by_autograd_alone():
+@pytest.mark.parametrize("method", ["delta", "autograd"])
+def test_batch_norm_trains_eagerly(method):
     torch.manual_seed(0)
     net = nn.Sequential(nn.Linear(3, 3), nn.BatchNorm1d(3)).double()
     expected, options = trained_by_torch(copy.deepcopy(net), 20), {"epochs": 20, "batch_size": None}
-    with pytest.raises(ValueError, match=r"batch_norm.*method='autograd'"):
-        rp.train(net, X, Y, **options)
-    with pytest.warns(RuntimeWarning, match="slower 'eager' engine"):
-        rp.train(net, X, Y, method="autograd", **options)
+    with pytest.warns(RuntimeWarning, match="batch.norm"):
+        rp.train(net, X, Y, method=method, **options)
     torch.testing.assert_close(net.state_dict(), expected.state_dict(), rtol=0, atol=1e-12)
 
 
