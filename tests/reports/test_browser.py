@@ -39,6 +39,8 @@ def test_the_hparams_tab_shows_runs_settings_and_members(dashboard):
         page.goto(f"{dashboard}/#hparams")
         rows = page.locator("tf-hparams-table-view vaadin-grid-cell-content")
         expect(rows.filter(has_text="sweep/best-1")).to_have_count(1, timeout=60_000)
-        shown = " ".join(rows.all_inner_texts())
-    for text in ("/delta", "/autograd", "sweep/setting-0", "sweep/setting-1", "2-2-1", "0.12500", "2.5000", "0.75000"):
-        assert text in shown
+        shown = " ".join(" ".join(rows.all_inner_texts()).split())
+    for name in ("delta", "autograd"):
+        assert f"{name} 2-4-4-1 0.75000 {name}" in shown
+    for number, lr in enumerate(("0.12500", "2.5000")):
+        assert f"sweep/setting-{number} 2-2-1 {lr}" in shown
