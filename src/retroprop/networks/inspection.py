@@ -64,7 +64,12 @@ class Network:
     @property
     def tensors(self) -> list[Tensor]:
         """Buffers are looked up each time, since a forward may replace them."""
-        return [*self.parameters.values(), *map(self.module.get_buffer, self.buffers)]
+        return [*self.parameters.values(), *(owner._buffers[key] for owner, key in self._buffer_places)]
+
+    @cached_property
+    def _buffer_places(self) -> list[tuple[Any, str]]:
+        places = (name.rpartition(".") for name in self.buffers)
+        return [(self.module.get_submodule(path), key) for path, _, key in places]
 
     @cached_property
     def shapes(self) -> list[tuple[int, ...]]:
@@ -87,7 +92,7 @@ class Network:
         if self.obstacle:
             apply_masks(self.module)
 
-    @property
+    @cached_property
     def shares_memory(self) -> bool:
         return len({tensor.untyped_storage().data_ptr() for tensor in self.tensors}) < len(self.shapes)
 
