@@ -94,7 +94,9 @@ def team(options):
         racer(epochs)
         torch.set_num_threads(threads)
 
-    for sizes, batch in (([784, 256, 10], 128), ([784, 30, 10], 32), ([30, 100, 1], 200))[: 1 if options.quick else 3]:
+    for sizes, batch in (([784, 256, 10], 128), ([100, 100, 100], 64), ([30, 100, 1], 200))[
+        : 1 if options.quick else 3
+    ]:
         task = Task(sizes, 2048, batch)
         seconds = options.timer.per_epoch({count: partial(on_threads, count, ours(task)) for count in (1, threads)})
         one, several = (seconds[count] / task.rows * 1e9 for count in (1, threads))

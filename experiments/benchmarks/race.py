@@ -100,7 +100,8 @@ class Timer:
         for name, racer in racers.items():
             racer(1)
             epochs = 1
-            while (seconds := seconds_of(lambda: racer(epochs))) < self.seconds / 4:  # noqa: B023
+            # The shorter of two, since a pause to collect garbage would end the search too soon.
+            while (seconds := min(seconds_of(partial(racer, epochs)) for _ in range(2))) < self.seconds / 4:
                 epochs *= 4
             epochs = max(1, round(epochs * self.seconds / seconds))
             lengths[name] = max(1, round(epochs * self.seconds / seconds_of(lambda: racer(epochs))))  # noqa: B023

@@ -2,13 +2,17 @@
 
 from dataclasses import dataclass
 from functools import partial
+from unittest.mock import patch
 
 import torch
 from torch import nn
 from torch.nn import functional
 
 import retroprop as rp
+from retroprop.training.engines.compiled import plan
 from tests.training.differential import Case
+
+SMALL_TEAM_WORK = 2**15  # so that small modules, which test quickly, get a team
 
 STEPS, SIDE, TOKENS = 3, 6, 5
 
@@ -99,6 +103,11 @@ LOSSES = {
 @dataclass(frozen=True)
 class ModuleCase(Case):
     module: str = "tied"
+    team_work: int = SMALL_TEAM_WORK
+
+    def by_the_kernel(self, threads, **changes):
+        with patch.object(plan, "MODULE_TEAM_WORK", self.team_work):
+            return super().by_the_kernel(threads, **changes)
 
     def inputs(self, uniform, rows):
         if self.module == "attention":

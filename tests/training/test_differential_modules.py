@@ -14,9 +14,10 @@ from retroprop.training.engines.compiled import plan
 from retroprop.training.engines.compiled.engine import CompiledEngine
 from tests.fuzzing import ROUNDS, SEED
 from tests.training.differential import OPTIMIZERS, same_bits
-from tests.training.differential_modules import LOSSES, MODULES, ModuleCase
+from tests.training.differential_modules import LOSSES, MODULES, SMALL_TEAM_WORK, ModuleCase
 
 SMALL, WIDE, WIDEST = [(2, 4), (3, 5), (2, 3)], [(60, 70), (90, 100), (2, 3)], [(150, 160), (200, 210), (2, 3)]
+AS_SHIPPED = {"module": "tied", "team_work": plan.MODULE_TEAM_WORK, "registers": (64, 24), "frozen": False}
 AVX2 = {"registers": (32, 12)}
 # The ranges of the module's sizes, of the batch size, of the last batch's size and of the number of members,
 # and what else is fixed.
@@ -30,6 +31,8 @@ REGIONS = {
     "too few rows for a team": (WIDEST, (7, 7), (7, 7), (0, 0), {"module": "tied"} | AVX2),
     "a team that sums its rows": (WIDEST, (33, 40), (9, 9), (0, 0), {"module": "centred"}),
     "rows that a team cannot part": (WIDEST, (33, 40), (9, 9), (0, 0), {"module": "mirrored"}),
+    "too little work for a team": (WIDE, (33, 70), (1, 32), (0, 0), AS_SHIPPED),
+    "enough work for a team": ([(210, 220), (240, 250), (2, 3)], (64, 70), (32, 32), (0, 0), AS_SHIPPED),
     "lanes online": (SMALL, (1, 1), (1, 1), (2, 70), {}),
     "lanes in batches": (SMALL, (7, 7), (1, 7), (2, 70), {}),
     "fewer lanes": ([(20, 20), (24, 24), (2, 2)], (2, 2), (2, 2), (9, 40), {"module": "tied"} | AVX2),
@@ -111,7 +114,7 @@ def test_the_regions_lie_on_both_sides_of_each_threshold():
         return tuple(own.table_layout(step.rows, 2).along_rows for step in own.variants("step"))
 
     def is_long(own):
-        return own.placement(own.variants("step")[0]).total_cost >= plan.MODULE_TEAM_WORK
+        return own.placement(own.variants("step")[0]).total_cost >= SMALL_TEAM_WORK
 
     assert all(own.schedule.fixed_rows for region in REGIONS for own in plans(region))
     assert each("online", lambda own: own.schedule.online) == {True}
@@ -123,6 +126,8 @@ def test_the_regions_lie_on_both_sides_of_each_threshold():
         "a team": (True, True),
         "a team on images": (True, True),
         "a team that sums its rows": (True, True),
+        "too little work for a team": (True, False),
+        "enough work for a team": (True, True),
         "too few rows for a team": (True, False),
         "rows that a team cannot part": (True, False),
     }.items():
