@@ -157,29 +157,32 @@ def compile_seconds(task):
         return max(seconds_of(partial(call, task.x[rows], task.y[rows], method=way, **options)) for way in WAYS)
 
 
-def beyond_building(task, racer, timer):
-    """Seconds an epoch in a long sweep, less the time that the user's function takes, which the peers are spared."""
-    building, epochs = seconds_of(lambda: [task.case.build() for _ in task.starts]), 1
-    while (seconds := seconds_of(partial(racer, epochs)) - building) < 3 * timer.seconds:
-        epochs *= 4
-    return seconds / epochs
+def further_epoch(racer, timer):
+    """Seconds for each epoch after a sweep's first, which also builds the members; and for that first one."""
+    first, epochs = min(seconds_of(partial(racer, 1)) for _ in range(2)), 2
+    while (more := seconds_of(partial(racer, epochs + 1)) - first) < 4 * timer.seconds:
+        epochs = round(epochs * min(16, 6 * timer.seconds / max(more, 1e-9)))
+    return more / epochs, first
 
 
 def race(title, options, members, rows, target):
-    table = Table(title, "module", *WAYS, "JAX", "PyTorch", "the slower way's lead", "compile, s")
+    columns = ("JAX", "PyTorch", "the slower way's lead", "compile, s", *["first epoch, s"] * bool(members))
+    table = Table(title, "module", *WAYS, *columns)
     cases = zoo.NAMED + zoo.drawn(np.random.default_rng(options.seed + 7))
     for case in cases[:1] if options.quick else cases:
         for batch in (1, 32):
-            task = Task.drawn(case, batch, rows, members)
+            task, first = Task.drawn(case, batch, rows, members), None
             compiling, racers = compile_seconds(task), racers_of(task)
             seconds = options.timer.briefly().per_epoch({name: racers[name] for name in racers if name not in WAYS})
             if members:
-                seconds |= {way: beyond_building(task, racers[way], options.timer) for way in WAYS}
+                for way in WAYS:
+                    seconds[way], first = further_epoch(racers[way], options.timer)
             else:
                 seconds |= options.timer.per_epoch({way: racers[way] for way in WAYS})
             ns = {name: value / rows / max(1, members) * 1e9 for name, value in seconds.items()}
             lead = min(ns["JAX"], ns.get("torch", np.inf)) / max(ns[way] for way in WAYS)
-            table.row(task.name, *map(ns.get, (*WAYS, "JAX", "torch")), ratio(lead, target), compiling)
+            cells = (*map(ns.get, (*WAYS, "JAX", "torch")), ratio(lead, target), compiling)
+            table.row(task.name, *cells, *[first] * bool(members))
 
 
 def modules(options):

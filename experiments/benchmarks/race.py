@@ -1,7 +1,7 @@
 """What the racers share: the task, and how a race is timed and printed."""
 
 import copy
-import time
+import timeit
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
@@ -100,8 +100,7 @@ class Timer:
         for name, racer in racers.items():
             racer(1)
             epochs = 1
-            # The shorter of two, since a pause to collect garbage would end the search too soon.
-            while (seconds := min(seconds_of(partial(racer, epochs)) for _ in range(2))) < self.seconds / 4:
+            while (seconds := seconds_of(partial(racer, epochs))) < self.seconds / 4:
                 epochs *= 4
             epochs = max(1, round(epochs * self.seconds / seconds))
             lengths[name] = max(1, round(epochs * self.seconds / seconds_of(lambda: racer(epochs))))  # noqa: B023
@@ -115,9 +114,8 @@ def _repeat(call, times):
 
 
 def seconds_of(call):
-    started = time.perf_counter()
-    call()
-    return time.perf_counter() - started
+    """With the garbage collector off, since JAX's objects make its pauses long."""
+    return timeit.timeit(call, number=1)
 
 
 def same_learning(task, first: Racer, second: Racer) -> float:
