@@ -29,7 +29,7 @@ MOST_ROWS_SIDE_BY_SIDE = 7  # a module's longer batch fills the vectors by itsel
 MODULE_TEAM_WORK = 2**19  # vector operations in a module's step, from which threads repay trading their rows
 LANES_BYTES = 2**16  # that a block of modules may keep in the nearest cache, before it takes fewer lanes
 _ALONE_COST = 2  # a lone net's operations wait for each other, where a block's do not
-_SPILLED_COST = 2.5  # of a block that outgrows the nearest cache
+_SPILLED_COST = 2.5  # of a block that is far too large for the nearest cache
 _MOST_MODULE_BYTES = 2**30
 
 X, Y, ROW_WEIGHTS, LOSS = map(Name, ("x", "y", "row_weights", "loss"))
@@ -201,7 +201,7 @@ def fitted_plan(problem: Problem, schedule: Schedule, graphs: dict[Variant, Grap
         raise NotCompilable("its batches are so long that torch suits them better")
     if lanes > 1:
         alone = plan_for(_module_tiling(problem, 1))
-        cost = placement.total_cost / lanes * (_SPILLED_COST if size > LANES_BYTES else 1)
+        cost = placement.total_cost / lanes * min(max(1, size / LANES_BYTES), _SPILLED_COST)
         if alone.placement(first).total_cost * _ALONE_COST < cost:
             return alone
         more = next((more for more in (4, 2) if more * size <= LANES_BYTES), 1)
