@@ -78,6 +78,9 @@ BINARY = {
     "type_as": lambda a, b: (a > 1).type_as(b) + b,
 }
 STRUCTURAL = {
+    "binary_cross_entropy": lambda a, b: functional.binary_cross_entropy(
+        (a / 4).sigmoid(), b.detach().sigmoid(), reduction="none"
+    ),
     "transposes": lambda a, b: a.t() * 2 + a.mT + a.transpose(1, 0) + a.permute(1, 0),
     "axes of size 1": lambda a, b: a.unsqueeze(0).squeeze().view(1, 5, 1, 11).squeeze(2) * 2,
     "expand": lambda a, b: a.sum(0).expand(3, 5, 11) * a,
