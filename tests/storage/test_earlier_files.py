@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 import pytest
 import torch
+from torch import nn
 
 import retroprop as rp
 from retroprop.training.sweeps.blocks import Block
@@ -131,3 +132,15 @@ def test_a_folder_of_version_1_never_serves_an_edited_formula(tmp_path):
     with pytest.warns(RuntimeWarning, match="trained again"):
         stored = sweep(folder=shutil.copytree(VERSION_1 / "sweep-own-formula", tmp_path / "sweep"), **options)
     assert_same(stored, sweep(**options))
+
+
+def test_a_modules_run_of_version_2_resumes_with_its_buffers_and_dropout():
+    def module(seed):
+        torch.manual_seed(seed)
+        return nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Dropout(0.2), nn.Linear(3, 1)).double()
+
+    run = rp.load(VERSION_2 / "module-run.safetensors", module=module(1))
+    resumed = rp.train(run.net, X, Y, epochs=3, resume=run)
+    whole = rp.train(module(0), X, Y, epochs=8, batch_size=4, momentum=0.5, engine="matrix")
+    torch.testing.assert_close(resumed.net.state_dict(), whole.net.state_dict(), rtol=0, atol=1e-12)
+    assert resumed.losses == pytest.approx(whole.losses, rel=1e-9)
