@@ -186,6 +186,12 @@ class Case:
         seeds = np.array([self.seed + member * (self.order == "own")])
         return torch.from_numpy(Orders(seeds, self.rows)(range(epoch, epoch + 1))[0, 0]).long()
 
+    def assert_right_on_any_number_of_threads(self):
+        print(self)
+        found = self.by_the_kernel(self.threads)
+        self.assert_matches_torch(found)
+        assert same_bits(found, self.by_the_kernel(1))
+
     def assert_matches_torch(self, outcomes):
         tolerance, epsilon = TOLERANCE[self.dtype], torch.finfo(self.dtype).eps
         for member in sorted({0, len(outcomes) // 2, len(outcomes) - 1}):

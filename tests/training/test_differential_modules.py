@@ -77,10 +77,7 @@ def allowed(case):
 @pytest.mark.parametrize("region", REGIONS)
 def test_the_kernel_matches_a_plain_loop_on_any_number_of_threads(region, round_):
     for case in drawn_cases(region, round_):
-        print(case)
-        found = case.by_the_kernel(case.threads)
-        case.assert_matches_torch(found)
-        assert same_bits(found, case.by_the_kernel(1))
+        case.assert_right_on_any_number_of_threads()
 
 
 @pytest.mark.parametrize("region", ["vectors along the rows", "a team", "lanes in batches"])
