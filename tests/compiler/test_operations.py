@@ -235,7 +235,9 @@ def test_an_operation_and_its_backward_pass(name, tiling):
 def test_reductions_pass_nan_and_infinity_on(special):
     a, b = operands("sum", torch.float64)
     a[1, 10] = a[4, 0] = a[3] = special
-    assert_matches_torch(lambda a, b: {name: f(a, b) for name, f in STRUCTURAL.items()}, {"a": a, "b": b}, floor=25)
+    refused_by_torch = {"binary_cross_entropy"} if math.isnan(special) else set()
+    cases = {name: f for name, f in STRUCTURAL.items() if name not in refused_by_torch}
+    assert_matches_torch(lambda a, b: {name: f(a, b) for name, f in cases.items()}, {"a": a, "b": b}, floor=25)
 
 
 def test_every_cast():
