@@ -28,7 +28,7 @@ from .reports import figures as figures
 from .reports.explanation import explain as explain
 from .storage.saving import load as load
 from .storage.saving import save as save
-from .tables.estimators import Classifier as Classifier
-from .tables.estimators import Regressor as Regressor
+from .tables.estimators.models import Classifier as Classifier
+from .tables.estimators.models import Regressor as Regressor
 from .training.interruption import Interrupted as Interrupted
 from .training.run import Run as Run

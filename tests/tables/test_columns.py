@@ -7,8 +7,8 @@ import pandas as pd
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from retroprop.tables import limits
-from retroprop.tables.columns import Columns
+from retroprop.tables.reading import limits
+from retroprop.tables.reading.columns import Columns
 
 NAN = np.nan
 

@@ -7,8 +7,8 @@ import openpyxl
 import pandas as pd
 import pytest
 
-from retroprop.tables import limits
-from retroprop.tables.reading import read_table
+from retroprop.tables.reading import limits
+from retroprop.tables.reading.files import read_table
 
 pytestmark = pytest.mark.filterwarnings("ignore:The file is read as")
 

@@ -1,7 +1,7 @@
 import pandas as pd
 import pytest
 
-from retroprop.tables.target import split_target
+from retroprop.tables.reading.target import split_target
 
 
 def split(values, task=None, name="y"):

@@ -34,9 +34,9 @@ def fit(
     options.check_output(out, data)
     hidden_layers = options.parse_layers(hidden) if hidden else None
 
-    from retroprop.tables.columns import Columns
-    from retroprop.tables.reading import read_table
-    from retroprop.tables.target import split_target
+    from retroprop.tables.reading.columns import Columns
+    from retroprop.tables.reading.files import read_table
+    from retroprop.tables.reading.target import split_target
 
     _check_replaceable(out)
     table = read_table(data, sheet=sheet, decimal=decimal, encoding=encoding, expected=[target])
@@ -47,8 +47,8 @@ def fit(
 
     from retroprop.reports.events import claim_folders
     from retroprop.storage.saving import save
-    from retroprop.tables.estimators import Classifier, Regressor
-    from retroprop.tables.holdout import fit_and_score
+    from retroprop.tables.estimators.holdout import fit_and_score
+    from retroprop.tables.estimators.models import Classifier, Regressor
 
     folder = claim_folders(log_dir, ["fit"])[0] if log else None
     # The whole table has decided what kind each column is, so that no part of it reads one otherwise.

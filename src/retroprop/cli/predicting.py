@@ -23,8 +23,8 @@ def predict(
 
     from retroprop.reports.spreadsheet import write_csv
     from retroprop.storage.saving import load
-    from retroprop.tables.names import find_column
-    from retroprop.tables.reading import read_table
+    from retroprop.tables.reading.files import read_table
+    from retroprop.tables.reading.names import find_column
 
     estimator = load(model)
     if not hasattr(estimator, "predict"):

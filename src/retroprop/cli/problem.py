@@ -32,10 +32,10 @@ def load_problem(
 
         x, y = getattr(datasets, source)()
         return Problem(x, y, list(EXPERIMENTS[source].layers or ())[1:-1])
-    from retroprop.tables.coding import ClassCoding, NumberCoding
-    from retroprop.tables.preparation import Preparation
-    from retroprop.tables.reading import read_table
-    from retroprop.tables.target import split_target
+    from retroprop.tables.estimators.coding import ClassCoding, NumberCoding
+    from retroprop.tables.estimators.preparation import Preparation
+    from retroprop.tables.reading.files import read_table
+    from retroprop.tables.reading.target import split_target
 
     split = split_target(read_table(source, expected=[target], **reading), target, task)
     _, parsed = Preparation.fit_transform(split.inputs, None, categorical or (), ignore or ())

@@ -12,11 +12,11 @@ from retroprop.formulas.updates import UpdateRule
 from retroprop.storage.container import Tensors
 from retroprop.storage.formulas import reference, resolve
 from retroprop.storage.nets import pack_net, unpack_net
-from retroprop.tables.coding import ClassCoding, NumberCoding
-from retroprop.tables.columns import Columns
-from retroprop.tables.encoding import Encoding
-from retroprop.tables.estimators import Classifier, Regressor
-from retroprop.tables.preparation import Preparation
+from retroprop.tables.estimators.coding import ClassCoding, NumberCoding
+from retroprop.tables.estimators.encoding import Encoding
+from retroprop.tables.estimators.models import Classifier, Regressor
+from retroprop.tables.estimators.preparation import Preparation
+from retroprop.tables.reading.columns import Columns
 
 _OF_THE_MACHINE = ("device", "n_jobs", "log_dir", "progress")  # a file does not choose these for its reader
 

@@ -6,10 +6,10 @@ from typing import Literal
 import numpy as np
 import pandas as pd
 
-from retroprop.tables.cells import as_text, label_keys
-from retroprop.tables.limits import MAX_CLASSES
-from retroprop.tables.names import find_column, names_an_identifier
-from retroprop.tables.numerals import number_unit, parse_numbers, to_numbers
+from retroprop.tables.reading.cells import as_text, label_keys
+from retroprop.tables.reading.limits import MAX_CLASSES
+from retroprop.tables.reading.names import find_column, names_an_identifier
+from retroprop.tables.reading.numerals import number_unit, parse_numbers, to_numbers
 
 Task = Literal["classes", "numbers"]
 _FEW_VALUES = 10  # the ten digits are classes; more whole numbers than that are usually counts

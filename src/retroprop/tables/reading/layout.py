@@ -10,10 +10,10 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from retroprop.tables.cells import PADDING, TEXT
-from retroprop.tables.limits import check_shape
-from retroprop.tables.names import name_key
-from retroprop.tables.numerals import NUMERAL
+from retroprop.tables.reading.cells import PADDING, TEXT
+from retroprop.tables.reading.limits import check_shape
+from retroprop.tables.reading.names import name_key
+from retroprop.tables.reading.numerals import NUMERAL
 
 HEAD_ROWS = 100  # the header is sought among these
 _CELLS_AT_ONCE = 50_000

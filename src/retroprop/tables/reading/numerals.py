@@ -7,7 +7,7 @@ import pandas as pd
 import pyarrow as pa
 from pandas.api.types import is_bool_dtype, is_complex_dtype, is_numeric_dtype
 
-from retroprop.tables.cells import cell_error, sample, value_text
+from retroprop.tables.reading.cells import cell_error, sample, value_text
 
 _GROUPING = " '’\u00a0\u202f"
 _CURRENCY = "[$€£¥₹]"

@@ -8,7 +8,7 @@ import torch
 from retroprop.backprop import autograd
 from retroprop.networks.architecture import Dense
 from retroprop.networks.ensemble import Ensemble
-from retroprop.tables.preparation import Parsed
+from retroprop.tables.estimators.preparation import Parsed
 
 
 @torch.inference_mode()

@@ -18,13 +18,13 @@ from retroprop.formulas.activations import Activation
 from retroprop.formulas.updates import UpdateRule
 from retroprop.networks.ensemble import Ensemble
 from retroprop.networks.inputs import check_unmasked, checked_device
-from retroprop.tables import candidates
-from retroprop.tables.answering import ensemble_outputs
-from retroprop.tables.blend import Contest
-from retroprop.tables.cells import masked_as_missing
-from retroprop.tables.coding import ClassCoding, Coding, NumberCoding, checked_targets
-from retroprop.tables.preparation import Preparation, Table
-from retroprop.tables.stream import Stream
+from retroprop.tables.estimators import candidates
+from retroprop.tables.estimators.answering import ensemble_outputs
+from retroprop.tables.estimators.blend import Contest
+from retroprop.tables.estimators.coding import ClassCoding, Coding, NumberCoding, checked_targets
+from retroprop.tables.estimators.preparation import Preparation, Table
+from retroprop.tables.estimators.stream import Stream
+from retroprop.tables.reading.cells import masked_as_missing
 from retroprop.training.config import check_count, find_optimizer
 from retroprop.training.data import checked_row_weights
 

@@ -7,9 +7,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import pandas as pd
 
-from retroprop.tables import limits
-from retroprop.tables.columns import Columns
-from retroprop.tables.encoding import Encoding
+from retroprop.tables.estimators.encoding import Encoding
+from retroprop.tables.reading import limits
+from retroprop.tables.reading.columns import Columns
 
 Table: TypeAlias = pd.DataFrame | np.ndarray  # an array holds only numbers, with NaN for missing ones
 _NUMBERS_AT_ONCE = 2**18  # so that they stay in the cache

@@ -18,8 +18,8 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
-from retroprop.tables import limits
-from retroprop.tables.layout import (
+from retroprop.tables.reading import limits
+from retroprop.tables.reading.layout import (
     HEAD_ROWS,
     Row,
     build_table,
@@ -29,8 +29,8 @@ from retroprop.tables.layout import (
     filled,
     find_header,
 )
-from retroprop.tables.names import name_key
-from retroprop.tables.numerals import with_decimal_points
+from retroprop.tables.reading.names import name_key
+from retroprop.tables.reading.numerals import with_decimal_points
 
 _SEPARATORS = "\t;|,"  # the comma loses ties, because it is also a decimal mark
 # One code page only: given a choice, detectors take the few accents of a Western table for Czech or Russian.

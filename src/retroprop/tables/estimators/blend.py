@@ -19,9 +19,9 @@ from retroprop.networks.building import build
 from retroprop.networks.ensemble import Ensemble
 from retroprop.networks.inspection import inspect
 from retroprop.networks.mlp import Layered
-from retroprop.tables.candidates import Candidate
-from retroprop.tables.coding import Targets
-from retroprop.tables.preparation import Parsed
+from retroprop.tables.estimators.candidates import Candidate
+from retroprop.tables.estimators.coding import Targets
+from retroprop.tables.estimators.preparation import Parsed
 from retroprop.training.problem import Problem
 from retroprop.training.sweeps.grid import Grid, Setting
 

@@ -10,8 +10,8 @@ import torch
 from retroprop.api.single import train
 from retroprop.networks.ensemble import Ensemble
 from retroprop.networks.mlp import MLP
-from retroprop.tables.candidates import Candidate
-from retroprop.tables.preparation import Preparation, Table
+from retroprop.tables.estimators.candidates import Candidate
+from retroprop.tables.estimators.preparation import Preparation, Table
 from retroprop.training.run import Run
 
 _ROWS_THAT_SETTLE = 1000

@@ -9,9 +9,9 @@ import pandas as pd
 from sklearn.utils.multiclass import check_classification_targets
 from sklearn.utils.validation import check_array
 
-from retroprop.tables import limits
-from retroprop.tables.cells import masked_as_missing
-from retroprop.tables.encoding import mean_and_deviation
+from retroprop.tables.estimators.encoding import mean_and_deviation
+from retroprop.tables.reading import limits
+from retroprop.tables.reading.cells import masked_as_missing
 
 
 class Targets(NamedTuple):

@@ -8,11 +8,11 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_timedelta64_dtype
 
-from retroprop.tables import limits
-from retroprop.tables.cells import TEXT, as_text, label_keys
-from retroprop.tables.dates import DATE_PARTS, TIME_PARTS, date_numbers, holds_dates, is_day_first, to_dates
-from retroprop.tables.names import find_columns, names_an_identifier
-from retroprop.tables.numerals import number_unit, parse_numbers, to_numbers
+from retroprop.tables.reading import limits
+from retroprop.tables.reading.cells import TEXT, as_text, label_keys
+from retroprop.tables.reading.dates import DATE_PARTS, TIME_PARTS, date_numbers, holds_dates, is_day_first, to_dates
+from retroprop.tables.reading.names import find_columns, names_an_identifier
+from retroprop.tables.reading.numerals import number_unit, parse_numbers, to_numbers
 
 _FIT_FIX = "Correct or empty the cell, or name the column in --categorical or --ignore."
 _PREDICT_FIX = "Correct or empty the cell."

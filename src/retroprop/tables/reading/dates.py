@@ -4,7 +4,7 @@ import numpy as np
 import pandas as pd
 from pandas.api.types import is_datetime64_any_dtype
 
-from retroprop.tables.cells import cell_error, sample, value_text
+from retroprop.tables.reading.cells import cell_error, sample, value_text
 
 DATE_PARTS = ("days", "year sine", "year cosine", "weekday")
 TIME_PARTS = ("day sine", "day cosine")
