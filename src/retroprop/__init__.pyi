@@ -4,12 +4,14 @@ from .api.checking import check_gradients as check_gradients
 from .api.derivatives import gradients as gradients
 from .api.derivatives import jacobian as jacobian
 from .api.derivatives import row_gradients as row_gradients
+from .api.layer_signals import signals as signals
 from .api.single import Comparison as Comparison
 from .api.single import compare as compare
 from .api.single import train as train
 from .api.sweep_result import SweepResult as SweepResult
 from .api.sweeping import sweep as sweep
 from .backprop.checker.report import GradientReport as GradientReport
+from .backprop.signals import Signals as Signals
 from .book import datasets as datasets
 from .book import minimum as minimum
 from .formulas.activations import Activation as Activation

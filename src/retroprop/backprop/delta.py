@@ -6,6 +6,8 @@ Tensors hold one row an example: [rows, neurons].
 Lists have one entry a layer of weights, so `outputs[k]` feeds `layers[k]`, and `outputs[0]` is the input.
 """
 
+from collections.abc import Callable
+
 from torch import Tensor
 
 from retroprop.formulas.losses import Loss
@@ -45,7 +47,7 @@ def slopes(layers: list[Dense], outputs: list[Tensor], deltas: list[Tensor]) -> 
 
 
 def backpropagate(
-    layers: list[Dense], loss: Loss, x: Tensor, y: Tensor, share: Tensor | float
+    layers: list[Dense], loss: Loss, x: Tensor, y: Tensor, share: Tensor | float, backward: Callable = backward
 ) -> tuple[list[Tensor], Tensor, Tensor]:
     """The gradients of the loss, in which each row counts by its `share`; then the last sums and outputs."""
     sums, outputs = forward(layers, x)

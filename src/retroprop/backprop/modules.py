@@ -13,11 +13,9 @@ from torch import Tensor
 from retroprop.backprop import tape
 from retroprop.formulas.by_hand import with_backward
 from retroprop.formulas.losses import Loss, Objective
-from retroprop.layers.dropout import Masks
+from retroprop.layers.draws import DROPOUT, Draws, Noise
 from retroprop.layers.running import Layers, running
 from retroprop.networks.inspection import Network
-
-Noise = tuple[Tensor, Tensor]  # the seed of dropout's masks and the update's number, in int32
 
 
 class Pass(NamedTuple):
@@ -37,7 +35,7 @@ def forward(
     simple: bool = False,
     noise: Noise | None = None,
 ) -> Pass:
-    with running(simple, _masks(x, noise)) as layers:
+    with running(simple, draws_for(x, noise)) as layers:
         return _through_the_loss(network, loss, x, y, row_weights, layers)
 
 
@@ -53,7 +51,7 @@ def gradients(
 ) -> tuple[Sequence[Tensor | None], Tensor]:
     """Of the trainable parameters, with None for one that the loss does not use; and the reported loss."""
     leaves, passes = [part for part in network.parameters.values() if part.requires_grad], []
-    with running(simple or method == "delta", _masks(x, noise)) as layers:
+    with running(simple or method == "delta", draws_for(x, noise)) as layers:
 
         def lowered() -> Tensor:
             passes.append(_through_the_loss(network, loss, x, y, row_weights, layers))
@@ -68,9 +66,9 @@ def gradients(
     return found, passes[0].reported.detach()
 
 
-def _masks(x: Tensor, noise: Noise | None) -> Masks:
+def draws_for(x: Tensor, noise: Noise | None, stream: int = DROPOUT) -> Draws:
     seed, update = noise or torch.zeros(2, dtype=torch.int32, device=x.device).unbind()
-    return Masks(seed, update, len(x))
+    return Draws((seed, update), len(x), stream)
 
 
 def _through_the_loss(

@@ -11,7 +11,7 @@ class ForwardPass(threading.local):
     """What the forward pass under way on this thread needs to know."""
 
     tape: Any = None  # set by the delta way, and by the checker
-    masks: Any = None  # the source of dropout's masks
+    draws: Any = None  # the source of dropout's masks
 
 
 current = ForwardPass()

@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from retroprop.formulas.by_hand import current
-from retroprop.layers.dropout import Masks
+from retroprop.layers.draws import Draws
 from retroprop.layers.rules import COMPOUND
 
 _SQUASHING: dict[Any, str] = {
@@ -43,11 +43,11 @@ class Layers(TorchFunctionMode):
 
 
 @contextmanager
-def running(simple: bool, masks: Masks | None) -> Iterator[Layers]:
-    """Without `masks`, dropout draws from torch's own generator."""
-    before, current.masks = current.masks, masks
+def running(simple: bool, draws: Draws | None) -> Iterator[Layers]:
+    """Without `draws`, dropout draws from torch's own generator."""
+    before, current.draws = current.draws, draws
     try:
         with Layers(simple) as layers:
             yield layers
     finally:
-        current.masks = before
+        current.draws = before

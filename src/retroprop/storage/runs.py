@@ -16,7 +16,7 @@ from retroprop.training.state import Counters, State
 
 _FACTS = ("engine", "best_epoch", "updates", "seconds", "compile_seconds", "notes")
 _CURVES = ("losses", "training_losses", "validation_losses")
-_FORMULAS = ("optimizer", "loss", "schedule")
+_FORMULAS = ("optimizer", "loss", "schedule", "learning_rule")
 _STATE = ("weights", "optimizer_state", "kept")
 _VERSION_1_NAMES = {"run.memory": "run.optimizer_state", "run.ledger.loss": "run.counters.running_loss"}
 
@@ -46,7 +46,7 @@ def pack_run(run: Run, tensors: Tensors) -> dict[str, Any]:
 
 def unpack_run(header: dict[str, Any], tensors: Tensors, own: Sequence[Any], module: nn.Module | None) -> Run:
     stored = header["recipe"]
-    recipe = Config(**stored | {name: resolve(stored[name], own) for name in _FORMULAS if stored[name]})
+    recipe = Config(**stored | {name: resolve(stored[name], own) for name in _FORMULAS if stored.get(name)})
     if header["version"] == 1:
         tensors = {_VERSION_1_NAMES.get(name, name.replace(".ledger.", ".counters.")): t for name, t in tensors.items()}
     table = np.array([[tensors[f"run.counters.{name}"].item() for name in Counters._fields]])

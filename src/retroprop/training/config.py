@@ -1,7 +1,7 @@
 """How to train: the options that `train`, `compare`, `sweep` and the estimators share."""
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields, replace
 from difflib import get_close_matches
 from numbers import Integral, Real
@@ -9,11 +9,14 @@ from typing import Any
 
 import numpy as np
 
+from retroprop.backprop.feedback import check_feedback
+from retroprop.formulas.catalogue import takes
 from retroprop.formulas.losses import LOSSES, SQUARED, Loss, Objective
 from retroprop.formulas.schedules import Schedule
 from retroprop.formulas.updates import SGD, UPDATE_RULES, UpdateRule, sgd_for
 from retroprop.networks.architecture import Architecture
 from retroprop.networks.initialisation import checked_seed
+from retroprop.training.by_layer import ByLayer
 from retroprop.training.levenberg_marquardt import LEVENBERG_MARQUARDT
 from retroprop.training.perceptron import defaults as perceptron
 from retroprop.training.perceptron.random_search import RANDOM_SEARCH
@@ -28,17 +31,27 @@ SEARCHES = {search.name: search for search in (LEVENBERG_MARQUARDT, RANDOM_SEARC
 class Config:
     """Checked options, with every default filled in. `run.recipe` is one."""
 
+    # What stands for the gradient.
     method: str = "delta"
-    optimizer: UpdateRule | Search = SGD
     loss: Loss | Objective = SQUARED
-    lr: float = SGD.lr
+    feedback: str = "exact"
+    learning_rule: Callable | None = None
+    l1: float | ByLayer = 0.0
+    clip_norm: float | None = None
+    # How the weights move.
+    optimizer: UpdateRule | Search = SGD
+    lr: float | ByLayer = SGD.lr
     momentum: float = 0.0
     weight_decay: float = 0.0
     schedule: Callable | None = None
-    epochs: int = 1000
+    # The batches.
     batch_size: int | None = 1  # None is the full batch
     shuffle: bool = True
-    shuffle_seed: int = 0
+    shuffle_seed: int = 0  # also of dropout, of a source's rows and of the feedback's matrices
+    steps_per_epoch: int | None = None  # for a source, which has no epochs of its own
+    # When to stop.
+    epochs: int = 1000
+    updates: int | None = None  # if it is given, `epochs` is the number that these updates touch
     patience: int | None = None
     target_loss: float | None = None
     engine: str | None = None
@@ -47,12 +60,24 @@ class Config:
         check_method(self.method)
         if self.engine is not None and self.engine not in ENGINES[self.method]:
             raise ValueError(f"method={self.method!r} has the engines {ENGINES[self.method]}, not {self.engine!r}")
-        check_rate(self.lr)
+        for name in ("lr", "l1"):
+            if isinstance(by_layer := getattr(self, name), Mapping):
+                object.__setattr__(self, name, _checked_by_layer(name, by_layer))
+        check_rate(max(self.lr.values()) if isinstance(self.lr, ByLayer) else self.lr)
+        if not isinstance(self.l1, ByLayer):
+            check_number("l1", self.l1, "that is 0 or more", lambda l1: l1 >= 0)
+        if self.clip_norm is not None:
+            check_number("clip_norm", self.clip_norm, "above 0", lambda norm: norm > 0)
+        check_feedback(self.feedback)
+        if self.learning_rule is not None and not takes(self.learning_rule, 2):
+            raise ValueError(f"learning_rule is a function of (layers, y), not {self.learning_rule!r}")
         check_number("momentum", self.momentum, "from 0 up to, but not, 1", lambda momentum: 0 <= momentum < 1)
         check_number("weight_decay", self.weight_decay, "that is 0 or more", lambda decay: decay >= 0)
         if self.target_loss is not None:
             check_number("target_loss", self.target_loss, "or None", lambda _: True)
         check_count("epochs", self.epochs, least=0)
+        check_count("updates", self.updates, least=0, optional=True)
+        check_count("steps_per_epoch", self.steps_per_epoch, optional=True)
         check_count("batch_size", self.batch_size, optional=True)
         check_count("patience", self.patience, optional=True)
         if self.shuffle not in (True, False):
@@ -66,7 +91,13 @@ class Config:
         for option in ("momentum", "weight_decay", "schedule"):
             if getattr(self, option) and option not in self.optimizer.reads:
                 raise ValueError(f"optimizer={name!r} takes no {option}")
-        if isinstance(self.optimizer, Search) and self.engine:
+        if not isinstance(self.optimizer, Search):
+            return
+        asked = {option: getattr(self, option) for option in ("l1", "clip_norm", "learning_rule")}
+        asked |= {"feedback": self.feedback != "exact", "rate for each layer": isinstance(self.lr, ByLayer)}
+        if option := next(filter(asked.get, asked), None):
+            raise ValueError(f"optimizer={name!r} takes no {option}")
+        if self.engine:
             raise ValueError(f"optimizer={name!r} is an engine of its own; leave engine= out")
 
     @classmethod
@@ -81,6 +112,8 @@ class Config:
             given["optimizer"] = find_optimizer(given["optimizer"])
         if "shuffle_seed" in given:
             given["shuffle_seed"] = checked_seed(given["shuffle_seed"], "shuffle_seed")
+        if "epochs" in given:
+            given.setdefault("updates", None)
         if given.get("batch_size") == "full":
             given["batch_size"] = None
         given["loss"] = find_loss(architecture, given.get("loss", earlier and earlier.loss))
@@ -100,6 +133,10 @@ class Config:
         return sgd_for(self.momentum, self.weight_decay) if self.optimizer == SGD else self.optimizer
 
     @property
+    def follows_gradient(self) -> bool:
+        return self.feedback == "exact" and self.learning_rule is None
+
+    @property
     def keeps_best(self) -> bool:
         return self.patience is not None or perceptron.counts_mistakes(self.loss)
 
@@ -114,7 +151,7 @@ class Config:
 
     def settings(self, validates: bool) -> Counters:
         return Counters(
-            lr=self.lr,
+            lr=1.0 if isinstance(self.lr, ByLayer) else self.lr,  # the step multiplies it by each layer's
             momentum=self.momentum,
             weight_decay=self.weight_decay,
             target_loss=-math.inf if self.target_loss is None else self.target_loss,
@@ -131,6 +168,14 @@ def _defaults(architecture: Architecture | None, optimizer: UpdateRule | Search)
     if optimizer.name == "nesterov":
         defaults["momentum"] = 0.9
     return defaults | (perceptron.options_for(optimizer) if architecture and architecture.step else {})
+
+
+def _checked_by_layer(option: str, numbers: Mapping) -> ByLayer:
+    if not numbers or not all(isinstance(name, str) for name in numbers):
+        raise ValueError(f"{option} takes layers by name, as in {{'layers.0': 0.1, 'layers.1': 0.01}}, not {numbers!r}")
+    for name, number in numbers.items():
+        check_number(f"{option}[{name!r}]", number, "that is 0 or more", lambda number: number >= 0)
+    return ByLayer({name: float(number) for name, number in numbers.items()})
 
 
 def find_optimizer(choice: Any) -> UpdateRule | Search:

@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from retroprop.backprop import ways
-from retroprop.backprop.modules import Noise
 from retroprop.backprop.rows import JACOBIANS
 from retroprop.formulas.losses import SQUARED
 from retroprop.formulas.updates import Settings
+from retroprop.layers.draws import Noise
 from retroprop.networks.inspection import Network
 from retroprop.training.engines.eager import EagerEngine
 from retroprop.training.problem import Problem, Search

@@ -95,7 +95,7 @@ def measure(
     problem: Problem, engine: str, state: State, weights: Tensor, scoring: Scoring | None = None
 ) -> dict[str, np.ndarray]:
     """For each member with these weights: "loss", its score, and the same with "validation_" before them."""
-    counters, found = state.counters, {}
+    problem, counters, found = problem.for_measuring, state.counters, {}
     tables = {"": (problem.training, state.row_weights, counters.training_share)}
     if problem.validation:
         tables["validation_"] = (problem.validation, state.validation_weights, counters.validation_share)

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from retroprop.backprop import autograd
+from retroprop.backprop.feedback import feedback_shapes
 from retroprop.compiler.fingerprint import fingerprint
 from retroprop.formulas.losses import Loss
 from retroprop.formulas.updates import Settings, UpdateRule
@@ -18,7 +19,7 @@ from retroprop.training.problem import Problem
 def own_code(problem: Problem) -> str:
     """It is "" for a step of built-in formulas alone."""
     found, rule = (
-        [_of_module(problem, problem.module)] if problem.module else _of_formulas(problem),
+        [_of_module(problem, problem.module)] if problem.module else _of_formulas(problem) + _of_learning_rule(problem),
         problem.config.rule,
     )
     if isinstance(rule, UpdateRule) and not rule.built_in:
@@ -44,6 +45,18 @@ def _of_formulas(problem: Problem) -> list[str]:
         found.append(_probe(problem, loss.value, [loss.value], *shapes, differentiated=not by_hand))
         found += [_probe(problem, f, [f], *shapes) for f in (loss.reported, by_hand and loss.slope) if f]
     return found
+
+
+def _of_learning_rule(problem: Problem) -> list[str]:
+    if not (rule := problem.config.learning_rule):
+        return []
+    count, rows = len(problem.shapes), [(problem.batch_rows, *table.shape[1:]) for table in problem.training]
+
+    def run(x: Tensor, y: Tensor, *rest: Tensor) -> object:
+        return step.gradient(problem, rest[:count], x, y, None, None, rest[count:])
+
+    shapes = (*rows, *problem.shapes, *feedback_shapes(problem.config.feedback, problem.architecture))
+    return [_probe(problem, run, [rule], *shapes)]
 
 
 def _probe(

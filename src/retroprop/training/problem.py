@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, NamedTuple
 
@@ -15,6 +15,7 @@ from retroprop.formulas.step import Step
 from retroprop.formulas.updates import UpdateRule
 from retroprop.networks.architecture import Architecture
 from retroprop.networks.inspection import Network
+from retroprop.training.by_layer import ByLayer
 from retroprop.training.state import MASKED, Counters, State
 
 if TYPE_CHECKING:
@@ -75,6 +76,7 @@ class Problem:
     own_orders: bool = False  # whether each member has its own order of rows
     measure_every: int = 0  # epochs between measurements of the training loss, or 0 for none
     module: Network | None = None  # set if only the module's own forward can compute the net
+    names: tuple[str, ...] = ()  # of the parameters and buffers, if they are not an MLP's
 
     @classmethod
     def of(cls, architecture: Architecture | None, config: "Config", data: Data, **more: object) -> "Problem":
@@ -89,7 +91,50 @@ class Problem:
         problem = cls(architecture, config, data.training, validation, **more)  # type: ignore[arg-type]
         if isinstance(config.rule, Search):
             config.rule.check(problem)
+        if not config.follows_gradient:
+            problem._check_other_rule(data)
+        for name, rate, trains in zip(problem.parameter_names, problem.by_layer("lr"), problem.trainable, strict=True):
+            if trains and rate is None:
+                raise ValueError(f"lr has no rate for {name!r}; name its layer, or give '' for all the others")
+        problem.by_layer("l1")
         return problem
+
+    def _check_other_rule(self, data: Data) -> None:
+        who = "learning_rule=" if self.config.learning_rule else f"feedback={self.config.feedback!r}"
+        if self.module:
+            self.module.require_plain(who, remedy="; it takes a plain stack of dense layers")
+            raise ValueError(f"{who} takes a named loss or an rp.Loss, not {self.config.loss!r}")
+        if self.config.learning_rule and (data.row_weights is not None or data.held_out is not None):
+            raise ValueError("a learning rule sums over its rows by itself, so rows cannot be weighted or masked")
+
+    @cached_property
+    def parameter_names(self) -> tuple[str, ...]:
+        if self.module:
+            return (*self.module.parameters, *self.module.buffers)
+        kinds = (("weight", "bias")[: 1 + layer.has_bias] for layer in self.layers.layers)
+        return self.names or tuple(f"layers.{k}.{kind}" for k, own in enumerate(kinds) for kind in own)
+
+    def by_layer(self, option: str) -> list[float | None]:
+        """The value of "lr" or "l1" for each parameter."""
+        value = getattr(self.config, option)
+        return (
+            value.for_each(self.parameter_names, option) if isinstance(value, ByLayer) else [value] * len(self.shapes)
+        )
+
+    @cached_property
+    def penalties(self) -> list[float]:
+        """Each parameter's L1 factor."""
+        return [(l1 or 0.0) * trains for l1, trains in zip(self.by_layer("l1"), self.trainable, strict=True)]
+
+    @property
+    def whole_batches(self) -> bool:
+        """Whether a user's code must get each batch whole, since it may mix the rows or count them."""
+        return bool(self.module or self.config.learning_rule)
+
+    @cached_property
+    def for_measuring(self) -> "Problem":
+        """Without what only training needs."""
+        return replace(self, config=replace(self.config, learning_rule=None)) if self.config.learning_rule else self
 
     @property
     def rows(self) -> int:

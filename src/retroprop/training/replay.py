@@ -148,13 +148,13 @@ def like_the_whole(problem: Problem, rows: int, most: int) -> int:
     return min(
         rows,
         (2 + 2 * (problem.batch_rows == 1)) * problem.batch_rows + rows % problem.batch_rows
-        if problem.module
+        if problem.whole_batches
         else most,
     )
 
 
 def _batch_rows(problem: Problem) -> int:
-    return problem.batch_rows if problem.module else min(problem.batch_rows, _MOST_BATCH_ROWS)
+    return problem.batch_rows if problem.whole_batches else min(problem.batch_rows, _MOST_BATCH_ROWS)
 
 
 def _restarted(state: State, rows: np.ndarray, validation_rows: np.ndarray) -> State:

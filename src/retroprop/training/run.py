@@ -87,10 +87,10 @@ class Run:
     def _ending(self) -> str:
         best = "" if self.best_epoch is None else f" The net has the best weights, from epoch {self.best_epoch:,}."
         if self.status == "diverged":
+            example = "" if isinstance(self.recipe.lr, dict) else f", such as lr={self.recipe.lr / 10:.2g}"
             return (
                 f"Training diverged in epoch {self.epochs:,}: the loss or the weights left the finite numbers. "
-                f"Try a smaller learning rate, such as lr={self.recipe.lr / 10:.2g}."
-                + (best or " The net has its last finite weights.")
+                f"Try a smaller learning rate{example}." + (best or " The net has its last finite weights.")
             )
         if self.status == "finished" and self._separability and self.loss:
             cause = "The epochs ran out" if self.separable is not False else "The rows are not separable by a line"

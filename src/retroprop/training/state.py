@@ -60,7 +60,7 @@ class State:
         return Counters(*self.table.T)
 
     @property
-    def dropout_seeds(self) -> np.ndarray:
+    def noise_seeds(self) -> np.ndarray:
         """The shuffle's seeds, folded into 32 bits."""
         return (self.shuffle_seeds ^ self.shuffle_seeds >> 32).astype(np.int32)
 

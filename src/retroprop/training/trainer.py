@@ -85,7 +85,7 @@ class Trainer:
         elif config.method == "delta":
             network.require_delta_rule()
         module = network if network.obstacle or isinstance(config.loss, Objective) else None
-        self.problem = Problem.of(network.architecture, config, data, module=module)
+        self.problem = Problem.of(network.architecture, config, data, module=module, names=tuple(network.parameters))
         self.network, self.data, self.digests = network, data, self.digests_of(data)
         self.trains = any(network.trainable)
         settings = config.settings(data.validates)

@@ -10,6 +10,7 @@ import torch
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from retroprop.compiler.graph import NotCompilable
+from retroprop.formulas.catalogue import name_of
 from retroprop.networks.inspection import Network
 from retroprop.training.engines.base import Engine
 from retroprop.training.engines.compiled.engine import CompiledEngine
@@ -97,5 +98,6 @@ def _naming_own_formulas(problem: Problem) -> Iterator[None]:
             problem.update_rule,
         )
         names = [type(problem.module.module).__name__] if problem.module else []
+        names += [f"the rule {name_of(rule, 'custom')!r}"] if (rule := problem.config.learning_rule) else []
         own = ", ".join(dict.fromkeys(names + [repr(formula) for formula in formulas if not formula.built_in]))
         raise NotCompilable(f"the step{' with ' * bool(own)}{own} is not compiled, as {reason}") from reason

@@ -14,8 +14,9 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_map, tree_map_only
 
-from retroprop.backprop.modules import Noise
+from retroprop.backprop.feedback import draw_feedback
 from retroprop.formulas.updates import Settings
+from retroprop.layers.draws import Noise
 from retroprop.networks.architecture import unflatten
 from retroprop.networks.preserving import in_eval_mode
 from retroprop.training import step
@@ -29,7 +30,7 @@ _VALUES_AT_ONCE = 2**21  # neuron outputs of one member, which bounds the memory
 
 def rows_at_once(problem: Problem) -> int:
     """A user's own code may mix a batch's rows, so it gets each batch whole. A module gets nothing but batches."""
-    if problem.module:
+    if problem.whole_batches:
         return problem.batch_rows
     rows = max(1, _VALUES_AT_ONCE // (64 if problem.population else 1) // problem.values_per_row)
     built_in = problem.config.loss.built_in and all(layer.activation.built_in for layer in problem.layers.layers)
@@ -105,6 +106,10 @@ class EagerEngine(Engine, Runner):
         self.weights = state.weights[self._members]
         self.optimizer_state = state.optimizer_state[self._members].unbind(-2)
         self.parameters = unflatten(self.weights, self.problem.shapes)
+        drawn = draw_feedback(
+            self.problem.config.feedback, self.problem.architecture, state.shuffle_seeds, self.weights
+        )
+        self.feedback = [matrices[self._members] for matrices in drawn]
 
     def advance(self, chunk: Chunk) -> np.ndarray:
         self._chunk, self._history = chunk, list[list[float]]()
@@ -127,7 +132,7 @@ class EagerEngine(Engine, Runner):
         lr, momentum, weight_decay = self.weights.new_tensor(numbers)[self._members].unbind(-1)
         # A float32 cannot count every update of a long run.
         updates = torch.from_numpy(counters.updates.astype(np.int64)).to(problem.device)[self._members]
-        seed, losses = torch.from_numpy(self.state.dropout_seeds).to(problem.device)[self._members], []
+        seed, losses = torch.from_numpy(self.state.noise_seeds).to(problem.device)[self._members], []
         for rows in order[self._members].split(size, -1):
             weights = None if self.state.row_weights is None else self.state.row_weights[self._members].gather(-1, rows)
             settings = Settings(lr, momentum, weight_decay, (updates + 1).to(problem.dtype))
@@ -148,7 +153,9 @@ class EagerEngine(Engine, Runner):
             problem.module.write(self.weights)
         for x, y, weights in self.micro_batches(rows, row_weights):
             x = x if weights is None or problem.module else step.without_idle_rows(x, weights)
-            part, part_loss, moves = step.gradient(problem, self.parameters, x, y, weights, noise, False, self._each)
+            part, part_loss, moves = step.gradient(
+                problem, self.parameters, x, y, weights, noise, self.feedback, False, self._each
+            )
             gradient, loss = gradient + part, loss + part_loss  # type: ignore[assignment]
         count, live = rows.shape[-1], None
         if row_weights is not None:

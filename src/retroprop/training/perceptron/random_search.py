@@ -8,8 +8,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from retroprop.backprop.modules import Noise
 from retroprop.formulas.updates import Settings
+from retroprop.layers.draws import Noise
 from retroprop.networks.initialisation import uniform_draws
 from retroprop.networks.inspection import Network
 from retroprop.training import step

@@ -3,10 +3,10 @@
 from dataclasses import replace
 
 import numpy as np
-import torch
 
+from retroprop.backprop.feedback import draw_feedback
 from retroprop.training.engines.base import HISTORY, Chunk, Engine
-from retroprop.training.engines.compiled.launching import Launcher, Program, as_lines, indexable, on_host
+from retroprop.training.engines.compiled.launching import Launcher, Program, as_lines, on_host
 from retroprop.training.engines.compiled.plan import Plan
 from retroprop.training.engines.compiled.program import ARRAYS, INTEGERS, write_training
 from retroprop.training.epochs import Batching
@@ -31,10 +31,11 @@ class CompiledEngine(Engine):
     def load(self, state: State) -> None:
         problem, launch = self.problem, self._launch
         self._state = state = state.padded(self.lanes)
+        feedback = draw_feedback(problem.config.feedback, problem.architecture, state.shuffle_seeds, state.weights)
         self._arguments = arguments = self.batching._asdict() | {
-            "state": launch.packed([state.weights, *state.optimizer_state.unbind(1), state.kept]),
+            "state": launch.packed([state.weights, *state.optimizer_state.unbind(1), state.kept], feedback),
             "counters": launch.contiguous_lanes(state.table),
-            "dropout_seeds": launch.contiguous_lanes(state.dropout_seeds) if problem.module else None,
+            "noise_seeds": launch.contiguous_lanes(state.noise_seeds) if self.plan.schedule.fixed_rows else None,
             "blocks": len(state) // self.lanes,
             "records_history": int(not problem.population),
         }
@@ -60,10 +61,8 @@ class CompiledEngine(Engine):
         return on_host(self._arguments["counters"])[:, getattr(COLUMN, name)].ravel()
 
     def store(self) -> State:
-        state, places = indexable(self._arguments["state"])[:, : self.plan.sections.index("kept") + 1], self.plan.places
-        picked = state.take(places, 2) if isinstance(state, np.ndarray) else state[:, :, places]
         members = len(self._state)
-        sections = picked.swapaxes(1, 3).swapaxes(2, 3).reshape(members, -1, len(places))
-        weights, optimizer_state, kept = map(torch.as_tensor, (sections[:, 0], sections[:, 1:-1], sections[:, -1]))
+        sections = self._launch.unpacked(self._arguments["state"], self.plan.sections.index("kept") + 1)
+        weights, optimizer_state, kept = sections[:, 0], sections[:, 1:-1], sections[:, -1]
         table = on_host(self._arguments["counters"]).transpose(0, 2, 1).copy().reshape(members, -1)
         return replace(self._state, weights=weights, optimizer_state=optimizer_state, kept=kept, table=table)

@@ -29,7 +29,7 @@ class Block:
 
     def __init__(self, machine: Machine, plan: Plan, number: Any) -> None:
         self.machine, self.plan, self.schedule, self.number = machine, plan, plan.schedule, number
-        self.state = machine.members_array("state", machine.real, number, len(plan.sections) * plan.section_stride)
+        self.state = machine.members_array("state", machine.real, number, plan.state_size)
         self.lanes = self.state.lanes
         self.team = Share(machine.integer("thread"), machine.integer("threads")) if plan.schedule.team else None
 
@@ -40,6 +40,9 @@ class Block:
         section = self.section(self.plan.sections.index(name) if number is None else number)
         places = enumerate(zip(self.plan.starts, self.plan.layouts, strict=False))
         return {Name(name, slot): Buffer(section.after(start), layout) for slot, (start, layout) in places}
+
+    def feedback(self) -> dict[Name, Buffer]:
+        return {name: Buffer(self.state.after(start), layout) for name, (start, layout) in self.plan.feedback.items()}
 
     def scalar(self, kind: str, lanes: int) -> Buffer:
         return Buffer(self.machine.local(kind, 1, lanes), self.schedule.tiling.layout(()))

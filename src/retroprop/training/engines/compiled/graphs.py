@@ -11,13 +11,16 @@ from weakref import WeakKeyDictionary
 import torch
 from torch import Tensor
 
+from retroprop.backprop.feedback import feedback_shapes
 from retroprop.compiler.graph import ROWS, Graph, Name, NotCompilable
 from retroprop.compiler.tracing import trace
 from retroprop.formulas.updates import Settings
 from retroprop.networks.architecture import unflatten
 from retroprop.networks.preserving import in_eval_mode, preserved
 from retroprop.training import step
+from retroprop.training.by_layer import ByLayer
 from retroprop.training.engines.compiled.plan import (
+    FEEDBACK,
     LIVE,
     LOSS,
     NOISE,
@@ -50,7 +53,9 @@ def training_plan(problem: Problem, cuda: bool, weighted: bool, validation_weigh
         confirms_target=problem.config.confirms_target,
     )
     sizes = [row_counts(problem, table) for table in (problem.training, problem.validation) if table]
-    key = (schedule, problem.config.method, problem.config.rule, *sizes)
+    config = problem.config
+    rates = problem.by_layer("lr") if isinstance(config.lr, ByLayer) else []
+    key = (schedule, config.method, config.rule, config.feedback, config.clip_norm, *problem.penalties, *rates, *sizes)
     return remembered(problem, key, lambda: _TrainingGraphs(problem, schedule).plan())
 
 
@@ -68,8 +73,8 @@ def remembered(problem: Problem, key: Hashable, make: Callable[[], Plan]) -> Pla
 
 
 def row_counts(problem: Problem, table: Examples) -> tuple[int, ...]:
-    """A module's code may mix a batch's rows or count them, so it is traced for each size of batch that it meets."""
-    if not problem.module:
+    """A user's code may mix a batch's rows or count them, so it is traced for each size of batch that it meets."""
+    if not problem.whole_batches:
         return (ROWS,)
     whole, rest = divmod(table.x.shape[0], problem.batch_rows)
     return (problem.batch_rows,) * bool(whole) + (rest,) * bool(rest)
@@ -147,13 +152,15 @@ class _TrainingGraphs(Graphs):
         self.partials = [f"partial {k}" for k in range(schedule.partials)]
         scalars: dict = dict.fromkeys((*SETTINGS, SHARE), ((), problem.dtype)) | {LIVE: ((), torch.bool)}
         scalars |= dict.fromkeys(NOISE, ((), torch.int32))
+        shapes = feedback_shapes(problem.config.feedback, problem.architecture)
+        self.feedback = {Name(f"{FEEDBACK} {k}"): (shape, problem.dtype) for k, shape in enumerate(shapes)}
         for_update = reduce(dict.__or__, map(self.section, self.state + self.partials), scalars)
         if self.partials:
             for_gradient = self.section("weights") | self.section("partial") | {OPENS: ((), torch.bool)}
-            self.add("gradient", self._accumulate, for_gradient, ROWS, schedule.weighted)
+            self.add("gradient", self._accumulate, for_gradient | self.feedback, ROWS, schedule.weighted)
             self.add("update", self._update_from_partials, for_update, None, False)
         for rows in () if self.partials else (1,) if schedule.online else row_counts(problem, problem.training):
-            self.add("step", self._step, for_update, rows, schedule.weighted)
+            self.add("step", self._step, for_update | self.feedback, rows, schedule.weighted)
         if schedule.measures:
             self.add_sums("training loss", problem.training, schedule.weighted, _loss)
         if problem.validation:
@@ -164,8 +171,9 @@ class _TrainingGraphs(Graphs):
         (x, y, row_weights), problem = self.rows(given), self.problem
         if self.schedule.masks_lanes and not problem.module:
             x = step.without_idle_rows(x, given[ROW_WEIGHTS])
-        noise = (given[NOISE[0]], given[NOISE[1]]) if problem.module else None
-        return step.gradient(problem, self.parts(given, "weights"), x, y, row_weights, noise, simple=True)
+        noise = (given[NOISE[0]], given[NOISE[1]]) if problem.whole_batches else None
+        feedback = [given[name] for name in self.feedback]
+        return step.gradient(problem, self.parts(given, "weights"), x, y, row_weights, noise, feedback, simple=True)
 
     def _update(self, given: dict[Name, Tensor], gradient: Tensor, moves: list[bool]) -> dict[Name, Tensor]:
         weights, *state = (step.flat(self.parts(given, name)) for name in self.state)

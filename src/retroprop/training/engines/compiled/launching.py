@@ -127,20 +127,28 @@ class Launcher:
             return lanes.clone(memory_format=torch.contiguous_format)
         return lanes.copy() if self.device.type == "cpu" else torch.as_tensor(lanes.copy(), device=self.device)
 
-    def packed(self, sections: Sequence[Tensor]) -> Any:
-        """The state, [blocks, sections, places, lanes], from its first sections as [members, weights]."""
-        plan = self.plan
-        shape = (sections[0].shape[0] // self.lanes, len(plan.sections), plan.section_stride, self.lanes)
-        state: Any = (
-            aligned_zeros(math.prod(shape), plan.schedule.real) if sections[0].is_cpu else sections[0].new_zeros(shape)
-        )
+    def packed(self, sections: Sequence[Tensor], feedback: Sequence[Tensor] = ()) -> Any:
+        """The state, [blocks, places, lanes], from its first sections and the feedback, each as [members, …]."""
+        plan, first = self.plan, sections[0]
+        shape = (first.shape[0] // self.lanes, plan.state_size, self.lanes)
+        state: Any = aligned_zeros(math.prod(shape), plan.schedule.real) if first.is_cpu else first.new_zeros(shape)
         state = state.reshape(shape)
-        for number, section in enumerate(sections):
+        parts = [(number * plan.section_stride, plan.places, section) for number, section in enumerate(sections)]
+        for name, (start, layout) in plan.feedback.items():
+            parts.append((start, layout.places, feedback[int(name.text.split()[-1])].flatten(1)))
+        for start, places, part in parts:
             if shape[0] * self.lanes == 1:  # numpy is much quicker with one axis
-                state[0, number, :, 0][plan.places] = indexable(section)[0]
+                state[0, start:, 0][places] = indexable(part)[0]
             else:
-                state[:, number][:, plan.places] = self.to_lanes(section)
+                state[:, start:][:, places] = self.to_lanes(part)
         return state
+
+    def unpacked(self, state: Any, sections: int) -> Tensor:
+        """[members, sections, weights] of the first few sections."""
+        stride, places = self.plan.section_stride, self.plan.places
+        parts = indexable(state)[:, : sections * stride].reshape(len(state), sections, stride, self.lanes)
+        picked = parts.take(places, 2) if isinstance(parts, np.ndarray) else parts[:, :, places]
+        return torch.as_tensor(picked.swapaxes(1, 3).swapaxes(2, 3).reshape(-1, sections, len(places)))
 
 
 def as_lines(table: Tensor, dtype: torch.dtype) -> Tensor:

@@ -35,6 +35,7 @@ _MOST_MODULE_BYTES = 2**30
 X, Y, ROW_WEIGHTS, LOSS = map(Name, ("x", "y", "row_weights", "loss"))
 SHARE, LIVE, OPENS = map(Name, ("share", "live", "opens"))
 NOISE = Name("seed"), Name("update")
+FEEDBACK = "feedback"  # and the hidden layer's number
 SETTINGS = tuple(map(Name, Settings._fields))
 
 
@@ -130,6 +131,23 @@ class Plan:
         return np.concatenate([start + layout.places for start, layout in zip(self.starts, self.layouts, strict=False)])
 
     @cached_property
+    def feedback(self) -> dict[Name, tuple[int, Layout]]:
+        """The start and the layout of each of a member's fixed matrices, which follow its sections."""
+        graph, tiling, found = next(iter(self.graphs.values())), self.schedule.tiling, {}
+        start = len(self.sections) * self.section_stride
+        for node in graph.nodes:
+            if node.operation == "input" and node.detail.text.startswith(FEEDBACK):
+                found[node.detail] = start, (layout := best_layout(graph, node, tiling))
+                start += ceil_div(layout.size, tiling.width) * tiling.width + tiling.width
+        return found
+
+    @cached_property
+    def state_size(self) -> int:
+        width = self.schedule.tiling.width
+        ends = (start + (ceil_div(layout.size, width) + 1) * width for start, layout in self.feedback.values())
+        return max(ends, default=len(self.sections) * self.section_stride)
+
+    @cached_property
     def captured(self) -> dict[Variant, np.ndarray]:
         return {name: captured_values(graph, self.schedule.tiling) for name, graph in self.graphs.items()}
 
@@ -137,7 +155,9 @@ class Plan:
 def is_narrow(problem: Problem) -> bool:
     """Whether vectors run across the members, and not along each one's layers."""
     narrow = (
-        problem.batch_rows <= MOST_ROWS_SIDE_BY_SIDE if problem.module else problem.weight_count <= MOST_NARROW_WEIGHTS
+        problem.batch_rows <= MOST_ROWS_SIDE_BY_SIDE
+        if problem.whole_batches
+        else problem.weight_count <= MOST_NARROW_WEIGHTS
     )
     return problem.population and narrow
 
@@ -146,7 +166,7 @@ def choose_schedule(problem: Problem, batch_rows: int, cuda: bool, weighted: boo
     (vector_bytes, accumulators), dtype = layouts.vector_registers(), problem.dtype
     vector, weights = vector_bytes // dtype.itemsize, problem.weight_count
     online, real = batch_rows == 1, str(dtype).removeprefix("torch.")
-    if problem.module:
+    if problem.whole_batches:
         lanes = CUDA_LANES if cuda else vector if is_narrow(problem) else 1
         return Schedule(real, cuda, _module_tiling(problem, lanes, cuda), weighted, online=online, fixed_rows=True)
     if cuda or is_narrow(problem):

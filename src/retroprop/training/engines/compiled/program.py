@@ -16,7 +16,7 @@ from retroprop.training.epochs import Batching, MicroBatch, Runner, train_chunk
 from retroprop.training.state import COLUMN, Counters
 
 ARRAYS = (
-    *("state", "counters", "history", "order", "rate_factors", "measured", "dropout_seeds"),
+    *("state", "counters", "history", "order", "rate_factors", "measured", "noise_seeds"),
     *(f"{table}_{part}" for table in ("training", "validation") for part in ("x", "y", "weights")),
 )
 INTEGERS = (
@@ -58,7 +58,7 @@ class _KernelRunner(Runner):
         self._scalars |= {name: block.scalar("int32", block.lanes) for name in NOISE}
         if schedule.fixed_rows:
             self._scalars[NOISE[0]].array.store(
-                0, machine.members_array("dropout_seeds", "int32", block.number, 1).load(0)
+                0, machine.members_array("noise_seeds", "int32", block.number, 1).load(0)
             )
 
     @property
@@ -94,7 +94,7 @@ class _KernelRunner(Runner):
         rate = own.lr.value * machine.array("rate_factors", "float64").load(epoch)
         for name, value in zip(SETTINGS, (rate, own.momentum.value, own.weight_decay.value), strict=False):
             self._scalars[name].array.store(0, value)
-        buffers = dict(self._scalars)
+        buffers = self._scalars | block.feedback()
         for section in block.plan.sections:
             buffers |= block.parameters(section)
         shared, steps = bool(block.team) and not schedule.parts, []
