@@ -2,8 +2,6 @@
 
 import math
 import warnings
-from collections import Counter
-from collections.abc import Hashable
 from dataclasses import replace
 from itertools import product
 from numbers import Integral
@@ -14,12 +12,20 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from retroprop.api.sweep_shapes import Shape, check_distinct, problem_of, values_of
-from retroprop.networks.architecture import Architecture
+from retroprop.api.sweep_axes import (
+    axis_values,
+    config_labels,
+    configs_over,
+    is_axis,
+    kind_of,
+    labels_of,
+    take_axes,
+    told_apart,
+)
+from retroprop.api.sweep_shapes import Shape, problem_of
 from retroprop.networks.initialisation import check_init, checked_seed
 from retroprop.networks.inputs import as_tensor, check_unmasked
 from retroprop.networks.inspection import inspect
-from retroprop.training.config import Config, engines_by_method, find_optimizer
 from retroprop.training.data import checked_data, checked_row_weights
 from retroprop.training.engines.choice import choose_engine
 from retroprop.training.engines.compiled.engine import CompiledEngine
@@ -27,7 +33,6 @@ from retroprop.training.problem import Data, Problem
 from retroprop.training.sweeps.grid import Grid, Replicates, Setting, bytes_needed
 
 MOST_SETTINGS = 250_000
-_RECIPE_AXES = ("method", "optimizer", "lr", "momentum", "weight_decay")
 _CPU = torch.device("cpu")
 _EACH_ITS_OWN = object()
 
@@ -37,56 +42,65 @@ def make_grid(
     rows: tuple[Any, Any, Any],
     like: Tensor,
     own: dict[str, Any],
-    init: str | None,
+    init: Any,
     init_scale: Any,
     options: dict[str, Any],
 ) -> Grid:
     """`rows` is (x, y, validation), and `own` holds the seeds, starts, row weights and validation masks."""
-    scales, options = _values(init_scale, "init_scale"), dict(options)
-    if any(shape.origin.factory for shape in shapes) and (init or scales != [1]):
-        raise ValueError("a function builds each member's weights, so init and init_scale do not apply")
-    if own["starts"] is not None and (init or scales != [1]):
-        if len(scales) > 1:
-            raise ValueError("starts= are used as given, so init_scale cannot be an axis; scale the starts yourself")
-        warnings.warn("starts= are used as given, so init and init_scale do not apply", RuntimeWarning, stacklevel=4)
-        scales = [1.0]
-    init = init or ("book" if shapes[0].architecture and shapes[0].architecture.step else "scaled")
+    inits, scales = _initialisations(shapes, init, init_scale, own["starts"] is not None)
+    options = dict(options)
     shuffle_seeds = options.pop("shuffle_seed", _EACH_ITS_OWN)
     if shuffle_seeds is not _EACH_ITS_OWN and np.ndim(shuffle_seeds) == 0:
         options["shuffle_seed"] = checked_seed(shuffle_seeds, "shuffle_seed")
         shuffle_seeds = [options["shuffle_seed"]]
-    axes = {name: _values(options.pop(name), name) for name in _RECIPE_AXES if name in options}
-    for scale in scales:
-        check_init(init, scale)
-    count = len(shapes) * len(scales) * math.prod(map(len, axes.values()))
+    axes = take_axes(options)
+    count = len(shapes) * len(inits) * len(scales) * math.prod(map(len, axes.values()))
     if count > MOST_SETTINGS:
         raise ValueError(f"these axes make {count:,} settings, and the limit is {MOST_SETTINGS:,}; seeds have none")
     settings: list[Setting] = []
-    replicates = None
+    replicates, checked_rows = None, dict[Any, tuple]()
     for shape, shape_labels in zip(shapes, _labels(shapes), strict=True):
-        configs = _configs(shape.architecture, axes, options)
-        data = checked_data(shape.checker(configs[0].loss, like), *rows)
-        rows = (*data.training, data.validation) if shape.architecture else rows  # so that shapes share one copy
-        replicates = replicates or _replicates(shapes, data, shuffle_seeds, **own)
-        data = data._replace(row_weights=replicates.row_weights, held_out=replicates.held_out)
+        configs, data_by_loss = configs_over(shape.architecture, axes, options), {}
+        for loss in dict.fromkeys(config.loss for config in configs):  # a loss decides what its targets look like
+            data = checked_data(shape.checker(loss, like), *checked_rows.get(loss, rows))
+            if shape.architecture:  # so that shapes share one copy
+                checked_rows[loss] = (*data.training, data.validation)
+            replicates = replicates or _replicates(shapes, data, shuffle_seeds, **own)
+            data = data_by_loss[loss] = data._replace(row_weights=replicates.row_weights, held_out=replicates.held_out)
+        assert replicates
         _check_memory([shape], replicates.size, like)
         shape = shape.with_starts(_seed_array(replicates.seeds, "seeds")) if shape.origin.factory else shape
-        optimizers = list(dict.fromkeys(config.optimizer for config in configs))
-        names = dict(zip(optimizers, _told_apart([("", optimizer.name) for optimizer in optimizers]), strict=True))
         problems: dict[tuple, Problem] = {}
-        for config, scale in product(configs, scales):
-            if (kind := (config.method, config.rule, config.batch_size)) not in problems:
-                problem = problem_of(shape, config, data, like)
+        labelled = zip(configs, config_labels(configs, axes), strict=True)
+        for (config, labels), (start, init_label), scale in product(labelled, inits, scales):
+            if (kind := (kind_of(config), init_label)) not in problems:
+                problem = problem_of(shape, config, data_by_loss[config.loss], like)
                 own_orders = problem.population and (shuffle_seeds is _EACH_ITS_OWN or len(shuffle_seeds) > 1)
-                problems[kind] = _as_it_compiles(replace(problem, own_orders=own_orders), data)
-            labels = shape_labels | {"method": config.method, "optimizer": names[config.optimizer]}
-            numbers = {name: float(getattr(config, name)) for name in ("lr", "momentum", "weight_decay")}
-            settings.append(
-                Setting(problems[kind], config, labels | numbers | {"init_scale": float(scale)}, shape.origin)
-            )
+                problems[kind] = _as_it_compiles(replace(problem, own_orders=own_orders), data_by_loss[config.loss])
+            labels = shape_labels | labels | ({"init": init_label} if is_axis(init) else {})
+            origin = shape.origin._replace(init=start)
+            settings.append(Setting(problems[kind], config, labels | {"init_scale": float(scale)}, origin))
     assert replicates
     _check_memory([setting.problem for setting in settings], replicates.size, like)
-    return Grid(settings, _with_seed_arrays(replicates), init, data)
+    return Grid(settings, _with_seed_arrays(replicates), data)
+
+
+def _initialisations(shapes: list[Shape], init: Any, scale: Any, has_starts: bool) -> tuple[list[tuple], list]:
+    """Each init beside its label, and the scales."""
+    inits, scales = axis_values(init, "init"), axis_values(scale, "init_scale")
+    is_chosen = inits != [None] or scales != [1]
+    if is_chosen and any(shape.origin.factory for shape in shapes):
+        raise ValueError("a function builds each member's weights, so init and init_scale do not apply")
+    if is_chosen and has_starts:
+        if len(inits) * len(scales) > 1:
+            raise ValueError("starts= are used as given, so init and init_scale cannot be axes")
+        warnings.warn("starts= are used as given, so init and init_scale do not apply", RuntimeWarning, stacklevel=5)
+        scales = [1.0]
+    usual = "book" if shapes[0].architecture and shapes[0].architecture.step else "scaled"
+    inits = axis_values([usual if start is None else start for start in inits], "init")
+    for pair in product(inits, scales):
+        check_init(*pair)
+    return list(zip(inits, labels_of(inits, "init"), strict=True)), scales
 
 
 def _as_it_compiles(problem: Problem, data: Data) -> Problem:
@@ -100,47 +114,13 @@ def _as_it_compiles(problem: Problem, data: Data) -> Problem:
     return problem if is_compiled else replace(problem, population=False, own_orders=False)
 
 
-def _values(axis: Any, name: str) -> list:
-    values = values_of(axis, name)
-    check_distinct([find_optimizer(value) if name == "optimizer" else _key(value) for value in values], name)
-    return values
-
-
-def _key(value: Any) -> Any:
-    return value if isinstance(value, Hashable) else repr(value)
-
-
 def _labels(shapes: list[Shape]) -> list[dict[str, str]]:
     """Dense nets that look alike are numbered in the column of activations, and other modules by their names."""
     pairs = [shape.labels if shape.architecture else shape.labels[::-1] for shape in shapes]
     return [
         {"layers": group, "activation": name} if shape.architecture else {"layers": name, "activation": group}
-        for shape, (group, _), name in zip(shapes, pairs, _told_apart(pairs), strict=True)
+        for shape, (group, _), name in zip(shapes, pairs, told_apart(pairs), strict=True)
     ]
-
-
-def _told_apart(labels: list[tuple[str, str]]) -> list[str]:
-    """The names of (group, name) pairs. Different things of one name in one group are numbered."""
-    totals, seen, names = Counter(labels), Counter[tuple[str, str]](), []
-    for label in labels:
-        seen[label] += 1
-        names.append(label[1] if totals[label] == 1 else f"{label[1]} #{seen[label]}")
-    return names
-
-
-def _configs(architecture: Architecture | None, axes: dict[str, list], options: dict[str, Any]) -> list[Config]:
-    optimizers = [find_optimizer(choice) for choice in axes.get("optimizer", ["sgd"])]
-    configs = []
-    for values in product(*axes.values()):
-        chosen = options | dict(zip(axes, values, strict=True))
-        optimizer = find_optimizer(chosen.get("optimizer", "sgd"))
-        for name in ("momentum", "weight_decay", "schedule"):  # for the others in the list, not for this one
-            if name not in optimizer.reads and any(name in other.reads for other in optimizers):
-                chosen.pop(name, None)
-        if len(axes.get("method", ())) > 1:
-            chosen["engine"] = engines_by_method(options.get("engine")).get(chosen["method"])
-        configs.append(Config.of(architecture, chosen))
-    return list(dict.fromkeys(configs))
 
 
 def _replicates(

@@ -11,6 +11,7 @@ import pandas as pd
 import torch
 from torch import nn
 
+from retroprop.api.sweep_axes import LOSS_COLUMN
 from retroprop.files import write_atomically
 from retroprop.networks.building import build
 from retroprop.networks.ensemble import Ensemble
@@ -36,9 +37,8 @@ class SweepResult:
         columns: dict[str, Any] = {}
         for name in grid.settings[0].labels:
             values = [setting.labels[name] for setting in grid.settings]
-            in_order = (
-                pd.Categorical(values, list(dict.fromkeys(values))) if isinstance(values[0], str) else np.array(values)
-            )
+            is_named = any(isinstance(value, str) for value in values)
+            in_order = pd.Categorical(values, list(dict.fromkeys(values))) if is_named else np.array(values)
             columns[name] = in_order.repeat(replicates.size)
         columns["seed"] = np.resize(replicates.seeds, len(grid))
         columns["shuffle_seed"] = np.resize(replicates.shuffle_seeds, len(grid))
@@ -77,10 +77,18 @@ class SweepResult:
         return module
 
     def best(self, count: int = 5) -> pd.DataFrame:
-        """The rows of least validation loss, or of least loss, among the members that ended and did not diverge."""
-        table = self.table
-        losses = table["validation_loss" if "validation_loss" in table else "loss"]
-        return table.loc[losses[table["status"] != "diverged"].dropna().nsmallest(count).index]
+        """The rows of least validation loss, or of least loss, among the members that ended and did not diverge.
+
+        The values of different loss functions cannot be compared, so a sweep over them is ranked by its score.
+        """
+        table, prefix = self.table, "validation_" if "validation_loss" in self.table else ""
+        losses = table[f"{prefix}loss"][table["status"] != "diverged"].dropna()
+        if LOSS_COLUMN not in self.axes:
+            return table.loc[losses.nsmallest(count).index]
+        ranks = losses.groupby(table[LOSS_COLUMN], observed=True).rank()
+        scores = table.loc[losses.index].filter([f"{prefix}accuracy", f"{prefix}r2"])
+        keys = (-scores).assign(rank=ranks)
+        return table.loc[keys.sort_values(list(keys)).index[:count]]
 
     def ensemble(self, count: int = 5) -> Ensemble:
         """The best few members, as one module that averages their outputs."""
@@ -96,7 +104,7 @@ class SweepResult:
         only the blocks of members that ended count.
         """
         table = self.table
-        if succeeded is None and self._grid.settings[0].config.target_loss is not None:
+        if succeeded is None and all(kind.config.target_loss is not None for kind in self._grid.kinds):
             succeeded = table["status"] == "converged"
         elif succeeded is None and ("accuracy" in table or not self._results.ended.any()):
             succeeded = table.get("accuracy") == 1

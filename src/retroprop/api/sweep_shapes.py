@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from retroprop.api.sweep_axes import check_distinct, values_of
 from retroprop.formulas.catalogue import name_of
 from retroprop.formulas.losses import Loss, Objective
 from retroprop.networks.architecture import Architecture, sizes_text
@@ -77,7 +78,7 @@ def net_shapes(nets: Any, activation: Any, output: Any, bias: Any, dtype: Any, d
         else:
             shapes.append(_of_module(net) if isinstance(net, nn.Module) else _of_factory(Factory(net, dtype, device)))
     keys = [
-        (a, factory, None if frozen is None else frozen.numpy().tobytes()) for a, (frozen, factory, _), *_ in shapes
+        (a, factory, None if frozen is None else frozen.numpy().tobytes()) for a, (frozen, factory, *_), *_ in shapes
     ]
     check_distinct(keys, "the list of nets and activations")
     return shapes
@@ -119,17 +120,3 @@ def problem_of(shape: Shape, config: Config, data: Data, like: Tensor) -> Proble
             "this module's rows affect each other, so validation_masks cannot hold any out; use validation="
         )
     return Problem.of(shape.architecture, config, data, population=shape.alike and not is_search, module=module)
-
-
-def values_of(axis: Any, name: str) -> list:
-    if isinstance(axis, np.ndarray | Tensor):
-        axis = axis.tolist()
-    if not (values := list(axis) if isinstance(axis, list | tuple | range) else [axis]):
-        raise ValueError(f"{name} is an empty list, which leaves nothing to sweep")
-    return values
-
-
-def check_distinct(values: list, name: str) -> None:
-    if len(set(values)) < len(values):
-        place = next(k for k, value in enumerate(values) if value in values[:k])
-        raise ValueError(f"entry {place} of {name} repeats an earlier one, and the same nets must not count twice")

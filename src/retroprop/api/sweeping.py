@@ -28,7 +28,7 @@ def sweep(
     activation: Any = None,
     output: Any = None,
     bias: Any = True,
-    init: str | None = None,
+    init: Any = None,
     init_scale: Any = 1.0,
     starts: Any = None,
     row_weights: Any = None,
@@ -45,8 +45,8 @@ def sweep(
 ) -> SweepResult:
     """Trains one net for each setting and seed. It takes `MLP`'s options and `train`'s recipe.
 
-    Lists form a full grid of settings: `sizes` (a list of lists), `activation`, `init_scale`, `method`,
-    `optimizer`, `lr`, `momentum` and `weight_decay`. In place of sizes, a module such as `rp.Perceptron(2)`
+    Lists form a full grid of settings: `sizes` (a list of lists), `activation`, `init`, `init_scale`, and any
+    option of the recipe but the run's length and the engine. In place of sizes, a module such as `rp.Perceptron(2)`
     gives the shape; or a function builds any module, and a member starts as what it builds after
     `torch.manual_seed(seed)`. Each setting runs once for each replicate, which takes its own entry of `seeds`, and of
     any `starts` [replicates, weights], `row_weights` and `validation_masks` [replicates, rows]. Each has its own

@@ -2,14 +2,19 @@
 
 import math
 import secrets
+import threading
+from collections.abc import Callable
 from numbers import Integral
 
 import numpy as np
 import torch
 
+from retroprop.formulas.catalogue import takes
 from retroprop.networks.architecture import Architecture, Layer
 
-INITS = ("scaled", "book", "normal", "zeros")
+INITS = ("scaled", "he", "book", "normal", "zeros")
+Init = str | Callable[[torch.Tensor], torch.Tensor | None]
+_GENERATOR_LOCK = threading.Lock()  # torch has one generator for all threads
 _GOLDEN_STEP = np.uint64(0x9E3779B97F4A7C15)
 
 
@@ -22,9 +27,9 @@ def checked_seed(seed: int | None, name: str = "seed") -> int:
     return int(seed)
 
 
-def check_init(init: str, scale: float) -> None:
-    if not isinstance(init, str) or init not in INITS:
-        raise ValueError(f"unknown init {init!r}: use one of {', '.join(INITS)}")
+def check_init(init: Init, scale: float) -> None:
+    if not (init in INITS if isinstance(init, str) else takes(init, 1)):
+        raise ValueError(f"unknown init {init!r}: use one of {', '.join(INITS)}, or a function of a layer's weights")
     if not math.isfinite(scale) or scale < 0:
         raise ValueError(f"init_scale must be a finite number, 0 or more, not {scale!r}")
 
@@ -44,17 +49,53 @@ def _mix(bits: np.ndarray) -> np.ndarray:
 
 
 def starting_weights(
-    architecture: Architecture, seeds: np.ndarray, init: str, scale: float | np.ndarray = 1.0
+    architecture: Architecture, seeds: np.ndarray, init: Init, scale: float | np.ndarray = 1.0
 ) -> torch.Tensor:
     """[seeds, weights] in float64. `scale` is one number, or one for each seed."""
+    draws = _own_draws(architecture, seeds, init) if callable(init) else _named_draws(architecture, seeds, init)
+    return torch.from_numpy(draws * np.reshape(scale, (-1, 1)))
+
+
+def _named_draws(architecture: Architecture, seeds: np.ndarray, init: str) -> np.ndarray:
     draws = uniform_draws(seeds, architecture.weight_count)
     if init == "scaled":
-        draws = (2 * draws - 1) * np.concatenate([_reach(layer) for layer in architecture.layers])
-    elif init == "normal":
-        draws = torch.special.ndtri(torch.from_numpy(np.maximum(draws, 2.0**-54))).numpy()
-    elif init == "zeros":
-        draws[:] = 0
-    return torch.from_numpy(draws * np.reshape(scale, (-1, 1)))
+        return (2 * draws - 1) * np.concatenate([_reach(layer) for layer in architecture.layers])
+    if init == "he":
+        return _normal(draws) * np.concatenate([_he_deviation(layer) for layer in architecture.layers]) + 0.0  # no −0
+    if init == "normal":
+        return _normal(draws)
+    return draws if init == "book" else np.zeros_like(draws)
+
+
+def _own_draws(architecture: Architecture, seeds: np.ndarray, init: Callable) -> np.ndarray:
+    """init(weight) fills or returns each layer's weights, after torch.manual_seed(seed). The thresholds are 0."""
+    flat = torch.zeros(len(seeds), architecture.weight_count, dtype=torch.float64)
+    with _GENERATOR_LOCK, torch.random.fork_rng([]), torch.no_grad():
+        for member, seed in zip(flat, seeds.tolist(), strict=True):
+            torch.default_generator.manual_seed(seed)
+            for layer in architecture.with_weights(member):
+                layer.weight.copy_(_own_weights(init, layer.weight.shape))
+    return flat.numpy()
+
+
+def _own_weights(init: Callable, shape: torch.Size) -> torch.Tensor:
+    blank = torch.full(shape, math.nan, dtype=torch.float64)  # so that a weight left unset is noticed
+    returned = init(blank)
+    weights = blank if returned is None else torch.as_tensor(returned)
+    if weights.shape != shape:
+        raise ValueError(f"init was given weights of shape {tuple(shape)}, but returned {tuple(weights.shape)}")
+    if not weights.isfinite().all():
+        raise ValueError("init must fill the tensor that it is given, or return a new one, with finite numbers")
+    return weights
+
+
+def _normal(draws: np.ndarray) -> np.ndarray:
+    return torch.special.ndtri(torch.from_numpy(np.maximum(draws, 2.0**-54))).numpy()
+
+
+def _he_deviation(layer: Layer) -> np.ndarray:
+    """He, Zhang, Ren and Sun (2015): a variance of 2 / inputs, and thresholds of 0."""
+    return np.repeat((math.sqrt(2 / layer.inputs), 0), (layer.inputs * layer.outputs, layer.outputs * layer.has_bias))
 
 
 def _reach(layer: Layer) -> np.ndarray:

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from retroprop.networks.architecture import ActivationChoice, Architecture, Layer, sizes_text, unflatten
-from retroprop.networks.initialisation import check_init, checked_seed, starting_weights
+from retroprop.networks.initialisation import Init, check_init, checked_seed, starting_weights
 from retroprop.networks.inputs import as_tensor, checked_device, checked_dtype
 
 
@@ -21,7 +21,7 @@ class Layered(nn.Module):
     def __init__(
         self,
         architecture: Architecture,
-        init: str,
+        init: Init,
         init_scale: float,
         seed: int | None,
         dtype: torch.dtype | None,
@@ -85,9 +85,10 @@ class MLP(Layered):
     """A multilayer perceptron: `net.layers[k]` is an `nn.Linear`, followed by `net.activations[k]`.
 
     `activation` is one for all hidden layers, or a list with one a layer. `output` defaults to a sigmoid
-    after sigmoids, and to the identity otherwise. `init` is "scaled" (to each layer's size), "book"
-    (uniform in [0, 1)), "normal" or "zeros", and `init_scale` multiplies it. Without a `seed` a fresh one is
-    drawn and kept as `net.seed`; torch's global generator is never used.
+    after sigmoids, and to the identity otherwise. `init` is "scaled" (to each layer's size), "he", "book"
+    (uniform in [0, 1)), "normal", "zeros", or a function that fills a layer's weights, such as
+    `nn.init.orthogonal_`; `init_scale` multiplies it. Without a `seed` a fresh one is drawn and kept as `net.seed`.
+    Torch's global generator is left as it was.
 
     >>> net = MLP([2, 4, 4, 1], seed=0)
     >>> net.set_w(1, 2, 3, 0.5)
@@ -102,7 +103,7 @@ class MLP(Layered):
         activation: ActivationChoice | Sequence[ActivationChoice] = "sigmoid",
         output: ActivationChoice | None = None,
         bias: bool | Sequence[bool] = True,
-        init: str = "scaled",
+        init: Init = "scaled",
         init_scale: float = 1.0,
         seed: int | None = None,
         dtype: torch.dtype | None = None,

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from retroprop.networks.initialisation import starting_weights
+from retroprop.networks.initialisation import Init, starting_weights
 from retroprop.training.engines.base import Engine
 from retroprop.training.engines.choice import choose_engine
 from retroprop.training.loop import Loop
@@ -45,7 +45,7 @@ class Outcome(NamedTuple):
 
 class Start(NamedTuple):
     seeds: np.ndarray
-    init: str
+    init: Init
     scales: np.ndarray
     given: Tensor | None  # [members or 1, weights], in place of all the above
     frozen: Tensor | None  # [weights]: the frozen parameters' values, and NaN for the others

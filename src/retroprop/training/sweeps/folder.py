@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,10 @@ import torch
 
 from retroprop import checksummed
 from retroprop.files import write_atomically
+from retroprop.formulas.catalogue import name_of
 from retroprop.formulas.schedules import rate_factors
+from retroprop.networks.initialisation import starting_weights
+from retroprop.training.config import Config
 from retroprop.training.own_code import own_code
 from retroprop.training.sweeps import version_1
 from retroprop.training.sweeps.blocks import Outcome
@@ -19,6 +23,7 @@ from retroprop.training.sweeps.grid import Grid
 
 _MANIFEST = "sweep.json"
 _ARRAYS = ("members", "weights", "curves")
+_HASHED_OTHERWISE = ("method", "optimizer", "loss", "lr", "momentum", "weight_decay", "schedule", "shuffle_seed")
 
 
 def began_in_version_1(path: str | Path) -> bool:
@@ -93,11 +98,17 @@ def _version_1_fingerprint(manifest: dict[str, Any]) -> str | None:
 
 
 def _fingerprint(grid: Grid) -> str:
-    facts: list[Any] = [(grid.init, grid.replicates.size)]
+    facts: list[Any] = [(_plain(grid.settings[0].origin.init), grid.replicates.size)]
     arrays = [*grid.replicates[1:], *grid.data.training, *(grid.data.validation or ())]
     for setting in grid.settings:
         names = ("epochs", "batch_size", "shuffle", "engine", "patience", "target_loss")
         facts.append((setting.labels, [getattr(setting.config, name) for name in names]))
+        chosen = {field.name: getattr(setting.config, field.name) for field in fields(Config)}
+        facts += [
+            (name, _plain(value))
+            for name, value in chosen.items()
+            if name not in (*names, *_HASHED_OTHERWISE) and value != getattr(Config, name, None)
+        ]
     for problem, config, _, origin in grid.kinds:
         dense = problem.architecture.layers if problem.architecture else ()
         sizes = problem.architecture.sizes if problem.architecture else ()
@@ -109,7 +120,14 @@ def _fingerprint(grid: Grid) -> str:
             origin.frozen if origin.starts is None else origin.starts,
             rate_factors(config.schedule, range(config.epochs if config.schedule else 0)).astype(np.float32),
         ]
+        if callable(origin.init):
+            arrays.append(starting_weights(problem.layers, grid.replicates.seeds[:1], origin.init))
     return _digest(facts, arrays)
+
+
+def _plain(value: Any) -> Any:
+    """A function's text holds its address, which differs in each process."""
+    return getattr(value, "name", None) or (name_of(value, "custom") if callable(value) else value)
 
 
 def _digest(facts: Iterable[Any], arrays: Iterable[Any]) -> str:

@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from retroprop.compiler.layout import ceil_div
+from retroprop.networks.initialisation import Init
 from retroprop.networks.inspection import inspect
 from retroprop.networks.preserving import copy_of
 from retroprop.training.config import Config
@@ -24,7 +25,6 @@ from retroprop.training.state import Counters
 from retroprop.training.sweeps.blocks import Block, Start
 from retroprop.training.sweeps.building import Factory
 
-NUMBER_AXES = ("lr", "momentum", "weight_decay", "init_scale")
 _CURVE_POINTS = 32
 _MOST_CURVES = 2**14
 _BLOCK_WORK = 2**28  # weight updates: enough to dwarf a block's start-up
@@ -33,17 +33,18 @@ _TORCH_BLOCK_NUMBERS = 2**21  # more, since each of torch's operations takes lon
 
 
 class Origin(NamedTuple):
-    """Where a shape's members come from, if not from their seeds alone."""
+    """Where a shape's members come from, beside their seeds."""
 
     frozen: Tensor | None = None  # the values of a module's frozen parameters, and NaN for the others
     factory: Factory | None = None
     starts: Tensor | None = None  # [seeds, weights], as the factory builds them
+    init: Init = "scaled"
 
 
 class Setting(NamedTuple):
     """One combination of the axes' values."""
 
-    problem: Problem  # shared by all the settings that one kernel can serve
+    problem: Problem  # shared by all the settings that one kernel can serve, and that have one init
     config: Config
     labels: dict[str, Any]  # its value on each axis, as the table shows it
     origin: Origin = Origin()
@@ -76,7 +77,6 @@ class Grid:
 
     settings: list[Setting]
     replicates: Replicates
-    init: str
     data: Data
     scored: bool = True
 
@@ -119,10 +119,10 @@ class Grid:
         numbers, replicates = np.divmod(members, self.replicates.size)
         distinct, places = np.unique(numbers, return_inverse=True)
         chosen = [self.settings[number] for number in distinct]
-        own = {name: np.array([setting.labels[name] for setting in chosen])[places] for name in NUMBER_AXES}
-        init_scale = own.pop("init_scale")
+        settings = np.array([setting.config.settings(self.data.validates) for setting in chosen])[places]
+        init_scale = np.array([setting.labels["init_scale"] for setting in chosen])[places]
         seeds, shuffle_seeds, starts, row_weights, held_out = (_pick(part, replicates) for part in self.replicates[1:])
-        problem, config, _, (frozen, factory, built) = chosen[0]
+        problem, _, _, (frozen, factory, built, init) = chosen[0]
         starts = _pick(built, replicates) if starts is None else starts
         stream = None
         if problem.module and not problem.population:  # the member trains in a module of its own
@@ -133,9 +133,9 @@ class Grid:
         return Block(
             members,
             problem,
-            config.settings(data.validates)._replace(**own),
+            Counters(*settings.T),
             data,
-            Start(np.broadcast_to(seeds, len(members)), self.init, init_scale, starts, frozen),
+            Start(np.broadcast_to(seeds, len(members)), init, init_scale, starts, frozen),
             shuffle_seeds,
             self.curve_epochs,
             self.has_curve(members) if has_curve is None else has_curve,

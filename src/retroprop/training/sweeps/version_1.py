@@ -29,7 +29,7 @@ _COUNTERS_AT_THE_START = (1.0, 1.0, 0.0, 0.0, 0.0, math.nan, math.nan, math.inf,
 def facts(grid: Grid) -> tuple[list[Any], list[Any]]:
     """What that version's fingerprint is a digest of: facts, and arrays."""
     replicates = grid.replicates
-    found: list[Any] = [(grid.init, replicates.size)]
+    found: list[Any] = [(grid.settings[0].origin.init, replicates.size)]
     arrays = [replicates.seeds, replicates.starts, replicates.row_weights, replicates.held_out]
     arrays += [*grid.data.training, *(grid.data.validation or ())]
     for _, config, labels, _ in grid.settings:
