@@ -52,3 +52,23 @@ def test_a_rows_weight_is_its_number_of_copies(engine, weight):
     second = rp.train(repeated, x.repeat_interleave(counts, 0), y.repeat_interleave(counts, 0), **options)
     assert gap(weighted, repeated) < 1e-13
     assert first.losses == pytest.approx(second.losses, rel=1e-12)
+
+
+@pytest.mark.parametrize("engine", QUICK_ENGINES)
+def test_hinge_against_torchs_margin_loss(engine):
+    def reference(a, y):
+        return functional.margin_ranking_loss(a, torch.zeros_like(a), y, margin=1, reduction="sum")
+
+    net, (x, y) = mlp([3, 11], output="identity", init_scale=3), rows([3, 11], 9)
+    y = 2 * y.round() - 1
+    assert 0.1 < (y * net(x) > 1).double().mean() < 0.9  # some outputs lie on each side of the margin
+    expected, losses = plain_loop(net, x, y, 5, modules=[nn.Identity()], loss=reference, lr=0.1)
+    run = rp.train(net, x, y, loss="hinge", epochs=5, shuffle=False, **on(engine))
+    assert gap(net, expected) < 1e-12
+    assert run.losses == pytest.approx(losses, rel=1e-12)
+
+
+@pytest.mark.parametrize("net", [mlp([2, 1], output="identity"), nn.Sequential(nn.Linear(2, 1), nn.SELU())])
+def test_hinge_refuses_a_target_of_0_which_would_teach_nothing(net):
+    with pytest.raises(ValueError, match=r"target 0, but loss='hinge' needs the classes coded as -1 and 1"):
+        rp.train(net, *rp.datasets.xor(), loss="hinge")

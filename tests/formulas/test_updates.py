@@ -18,6 +18,10 @@ RULES = [
     ("adam", optim.Adam, {"weight_decay": 0.01}),
     ("adamw", optim.AdamW, {"weight_decay": 0.1}),
     (rp.adam((0.5, 0.9), 1e-4), partial(optim.Adam, betas=(0.5, 0.9), eps=1e-4), {}),
+    (rp.adam((0, 0.9)), partial(optim.Adam, betas=(0.0, 0.9)), {}),
+    (rp.adam((0, 0), 1e-3), partial(optim.Adam, betas=(0.0, 0.0), eps=1e-3), {}),
+    ("rmsprop", optim.RMSprop, {}),
+    (rp.rmsprop(0.9, 1e-4), partial(optim.RMSprop, alpha=0.9, eps=1e-4), {"momentum": 0.5, "weight_decay": 0.01}),
     ("rprop", optim.Rprop, {}),
 ]
 

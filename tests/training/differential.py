@@ -22,11 +22,13 @@ ACTIVATIONS = {
     "softplus": functional.softplus,
     "gelu": functional.gelu,
     "relu": torch.relu,
+    "elu": functional.elu,
 }
 # The output's activation, and each output's term of the loss from its sum s.
 LOSSES = {
     "squared": ("sigmoid", lambda s, y: 0.5 * (s.sigmoid() - y) ** 2),
     "huber": ("identity", partial(functional.huber_loss, reduction="none")),
+    "hinge": ("identity", lambda s, y: functional.margin_ranking_loss(s, 0 * s, y, margin=1, reduction="none")),
     "binary_cross_entropy": ("sigmoid", partial(functional.binary_cross_entropy_with_logits, reduction="none")),
     "cross_entropy": ("softmax", lambda s, y: -y * s.log_softmax(-1)),
     "perceptron": (None, lambda s, y: ((s > 0).to(s) - y) * s),
@@ -42,6 +44,14 @@ OPTIMIZERS = {
     "adamw": (
         {"optimizer": rp.adam(eps=_EPS, decoupled=True), "weight_decay": 0.1},
         partial(torch.optim.AdamW, eps=_EPS, weight_decay=0.1),
+    ),
+    "adam with no mean": (
+        {"optimizer": rp.adam((0, 0.9), _EPS)},
+        partial(torch.optim.Adam, betas=(0.0, 0.9), eps=_EPS),
+    ),
+    "rmsprop": (
+        {"optimizer": rp.rmsprop(0.9, _EPS), "momentum": 0.3},
+        partial(torch.optim.RMSprop, alpha=0.9, eps=_EPS, momentum=0.3),
     ),
     "rprop": ({"optimizer": "rprop"}, torch.optim.Rprop),
 }
@@ -81,8 +91,8 @@ class Case:
 
         def table(rows):
             y = uniform(rows, self.sizes[-1])
-            y = {"cross_entropy": y / y.sum(1, keepdim=True), "perceptron": y.round()}.get(self.loss, y)
-            return self.inputs(uniform, rows), y
+            coded = {"cross_entropy": y / y.sum(1, keepdim=True), "perceptron": y.round(), "hinge": 2 * y.round() - 1}
+            return self.inputs(uniform, rows), coded.get(self.loss, y)
 
         weights, masks = uniform(count, self.rows) * (uniform(count, self.rows) > 0.3), uniform(count, self.rows) < 0.3
         weights[:, :2], masks[:, 0], masks[:, 1] = 1, True, False  # some weight on each side of a mask
@@ -94,7 +104,7 @@ class Case:
     @property
     def lr(self):
         """A run that is not stable magnifies rounding, whatever computes it."""
-        return 0.5 / max(*self.sizes, 25) / (4 if self.optimizer in ("adam", "adamw", "rprop") else 1)
+        return 0.5 / max(*self.sizes, 25) / (4 if self.optimizer.startswith(("adam", "rmsprop", "rprop")) else 1)
 
     def net(self, member=0):
         """A frozen matrix is the same in all members."""

@@ -50,7 +50,7 @@ OPTIONS = {
     "method": ["delta", "autograd"],
     "optimizer": list(OPTIMIZERS),
     "activation": list(ACTIVATIONS),
-    "loss": ["squared", "huber", "binary_cross_entropy", "cross_entropy"],
+    "loss": ["squared", "huber", "hinge", "binary_cross_entropy", "cross_entropy"],
     "bias": [True, True, False],
     "frozen": [False, False, True],
     "weighted": [False, True],
@@ -77,7 +77,7 @@ def allowed(case):
         case = replace(case, validation="rows")
     if case.loss == "cross_entropy" and case.sizes[-1] == 1:
         case = replace(case, loss="squared")
-    if case.optimizer == "rprop" or case.activation == "relu" or case.loss == "perceptron":
+    if case.optimizer == "rprop" or case.activation == "relu" or case.loss in ("perceptron", "hinge"):
         case = replace(case, dtype=torch.float64)  # in float32, rounding would now and then flip a sign
     return replace(case, optimizer="sgd") if case.loss == "perceptron" else case
 

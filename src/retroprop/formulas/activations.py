@@ -145,6 +145,13 @@ def _leaky_relu_with(leak: float) -> Activation:
 ACTIVATIONS.add(leaky_relu(0.01))
 
 
+def _elu_slope(s: Tensor, a: Tensor) -> Tensor:
+    return torch.where(s > 0, 1.0, a + 1)  # below 0, a = eˢ − 1
+
+
+ACTIVATIONS.add(Activation(functional.elu, _elu_slope, "elu", bounds=(-1, math.inf)))
+
+
 def _softplus_slope(s: Tensor, a: Tensor) -> Tensor:
     return torch.where(s > 20, 1.0, torch.sigmoid(s))  # torch's softplus is s itself above 20
 

@@ -35,6 +35,7 @@ class Loss:
     paired_with: Activation | None = None
     reported: Terms | None = None
     target_bounds: tuple[float, float] = (-math.inf, math.inf)
+    classes: tuple[float, float] | None = None  # the only two targets that it takes
 
     def __post_init__(self) -> None:
         if not (takes(self.value, 2) and takes(self.slope, 2)):
@@ -45,6 +46,13 @@ class Loss:
     @cached_property
     def built_in(self) -> bool:
         return all(map(is_ours, (self.value, self.slope, self.reported or self.value)))
+
+    def check_classes(self, y: Tensor, name: str) -> None:
+        if self.classes and len(stray := y[(y != self.classes[0]) & (y != self.classes[1])]):
+            raise ValueError(
+                f"{name} holds the target {stray[0].item():g}, but loss={self.name!r} needs the classes coded as "
+                f"{self.classes[0]:g} and {self.classes[1]:g}"
+            )
 
     def terms(self, s: Tensor, a: Tensor, y: Tensor) -> Tensor:
         """The terms that training lowers, from the last layer's sums and outputs."""
@@ -136,6 +144,17 @@ def _huber_with(width: float) -> Loss:
 
 
 LOSSES.add(huber(1.0))
+
+
+def _hinge(a: Tensor, y: Tensor) -> Tensor:
+    return torch.relu(1 - y * a)
+
+
+def _hinge_slope(a: Tensor, y: Tensor) -> Tensor:
+    return torch.where(y * a < 1, -y, 0.0)
+
+
+LOSSES.add(Loss(_hinge, _hinge_slope, "hinge", classes=(-1, 1)))
 
 
 def _binary_cross_entropy(s: Tensor, y: Tensor) -> Tensor:

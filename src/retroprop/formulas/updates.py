@@ -101,6 +101,12 @@ def _nesterov(w: Tensor, g: Tensor, settings: Settings, velocity: Tensor) -> tup
 UPDATE_RULES.add(UpdateRule(_nesterov, "nesterov", memory=1))
 
 
+def _checked_eps(eps: float, owner: str) -> float:
+    if (eps := plain_number(eps, f"{owner}'s eps")) < 0:
+        raise ValueError(f"{owner}'s eps must be 0 or more, not {eps}")
+    return eps
+
+
 def _adam(
     w: Tensor,
     g: Tensor,
@@ -118,19 +124,22 @@ def _adam(
         g = g + settings.weight_decay * w
     mean = betas[0] * mean + (1 - betas[0]) * g
     square = betas[1] * square + (1 - betas[1]) * g * g
-    # The corrections 1 − βᵗ, by expm1: the plain difference loses half of float32's digits.
-    mean_share = -torch.expm1(settings.t * math.log(betas[0]))
-    root_share = torch.sqrt(-torch.expm1(settings.t * math.log(betas[1])))
+    mean_share, root_share = _share_so_far(betas[0], settings.t), torch.sqrt(_share_so_far(betas[1], settings.t))
     size = settings.lr * root_share / mean_share
     return w - size * mean / (torch.sqrt(square) + eps * root_share), mean, square
+
+
+def _share_so_far(beta: float, t: Tensor) -> Tensor:
+    """1 − βᵗ, by expm1: the plain difference loses half of float32's digits."""
+    return -torch.expm1(t * math.log(beta)) if beta else torch.ones_like(t)
 
 
 def adam(betas: Sequence[float] = (0.9, 0.999), eps: float = 1e-8, decoupled: bool = False) -> UpdateRule:
     """Adam (Kingma and Ba 2015), or with `decoupled` weight decay AdamW (Loshchilov and Hutter 2019)."""
     betas = tuple(plain_number(beta, "each of Adam's betas") for beta in betas)
-    if len(betas) != 2 or not all(0 < beta < 1 for beta in betas):
-        raise ValueError(f"Adam's two betas must lie between 0 and 1, not {betas}")
-    eps, decoupled = plain_number(eps, "Adam's eps"), bool(decoupled)
+    if len(betas) != 2 or not all(0 <= beta < 1 for beta in betas):
+        raise ValueError(f"Adam's two betas must be from 0 up to, but not, 1, not {betas}")
+    eps, decoupled = _checked_eps(eps, "Adam"), bool(decoupled)
     name = "adamw" if decoupled else "adam"
     if (betas, eps) != ((0.9, 0.999), 1e-8):
         name += f"(betas={betas}, eps={eps})"
@@ -140,6 +149,27 @@ def adam(betas: Sequence[float] = (0.9, 0.999), eps: float = 1e-8, decoupled: bo
 
 UPDATE_RULES.add(adam())
 UPDATE_RULES.add(adam(decoupled=True))
+
+
+def _rmsprop(
+    w: Tensor, g: Tensor, settings: Settings, square: Tensor, velocity: Tensor, *, alpha: float, eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    g = g + settings.weight_decay * w
+    square = alpha * square + (1 - alpha) * g * g
+    velocity = settings.momentum * velocity + g / (torch.sqrt(square) + eps)
+    return w - settings.lr * velocity, square, velocity
+
+
+def rmsprop(alpha: float = 0.99, eps: float = 1e-8) -> UpdateRule:
+    """Divides the gradient by the root of its mean square. That mean keeps the share `alpha` at each update."""
+    alpha, eps = plain_number(alpha, "RMSprop's alpha"), _checked_eps(eps, "RMSprop")
+    if not 0 <= alpha < 1:
+        raise ValueError(f"RMSprop's alpha must be from 0 up to, but not, 1, not {alpha}")
+    name = "rmsprop" if (alpha, eps) == (0.99, 1e-8) else f"rmsprop(alpha={alpha}, eps={eps})"
+    return UpdateRule(WithConstants(_rmsprop, alpha=alpha, eps=eps), name, memory=2, lr=0.01)
+
+
+UPDATE_RULES.add(rmsprop())
 
 
 def _rprop(w: Tensor, g: Tensor, settings: Settings, previous: Tensor, size: Tensor) -> tuple[Tensor, Tensor, Tensor]:

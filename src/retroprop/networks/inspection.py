@@ -244,7 +244,9 @@ def _activation_of(module: nn.Module) -> Activation | None:
             return activations.leaky_relu(module.negative_slope)
         case nn.Softplus(beta=1, threshold=20) | nn.GELU(approximate="none") | nn.Softmax(dim=-1 | 1 | None):
             pass
-        case nn.Softplus() | nn.GELU() | nn.Softmax():
+        case nn.ELU(alpha=1):
+            pass
+        case nn.Softplus() | nn.GELU() | nn.Softmax() | nn.ELU():
             return None
     # A torch layer goes by the built-in of its name, so a new built-in needs no entry here.
     own_class = next(cls for cls in type(module).__mro__ if cls.__module__.startswith("torch.nn."))

@@ -6,11 +6,11 @@ from dataclasses import asdict
 from typing import Any
 
 from retroprop.formulas.activations import ACTIVATIONS, Activation, leaky_relu
-from retroprop.formulas.catalogue import name_of
+from retroprop.formulas.catalogue import family_of, name_of
 from retroprop.formulas.losses import LOSSES, Loss, Objective, huber
 from retroprop.formulas.schedules import Schedule
 from retroprop.formulas.step import Step, perceptron_loss, step_activation
-from retroprop.formulas.updates import UPDATE_RULES, UpdateRule, adam
+from retroprop.formulas.updates import UPDATE_RULES, UpdateRule, adam, rmsprop
 from retroprop.training.config import SEARCHES
 from retroprop.training.problem import Search
 
@@ -20,8 +20,13 @@ _BUILT_IN: dict[str, dict[str, Any]] = {
     "optimizer": UPDATE_RULES.entries | SEARCHES,
     "schedule": {},
 }
-# The one family of each kind that takes arguments.
-_FACTORIES: dict[str, Callable] = {"activation": leaky_relu, "loss": huber, "optimizer": adam, "schedule": Schedule}
+# The families that take arguments. A file that names none means the first of its kind.
+_FACTORIES: dict[str, dict[str, Callable]] = {
+    "activation": {"leaky_relu": leaky_relu},
+    "loss": {"huber": huber},
+    "optimizer": {"adam": adam, "adamw": adam, "rmsprop": rmsprop},
+    "schedule": {"schedule": Schedule},
+}
 _KINDS = {Activation: "activation", Loss: "loss", Objective: "loss", UpdateRule: "optimizer", Search: "optimizer"}
 
 
@@ -29,7 +34,7 @@ def reference(formula: Any) -> dict[str, Any]:
     kind, name = _kind_and_name(formula)
     if isinstance(formula, Schedule):
         return {"kind": kind, "arguments": list(asdict(formula).values())}
-    if isinstance(formula, Objective):
+    if isinstance(formula, Objective) or kind == "schedule":
         return {"kind": kind, "own": name}
     if _BUILT_IN[kind].get(name) == formula:
         return {"kind": kind, "built_in": name}
@@ -37,12 +42,12 @@ def reference(formula: Any) -> dict[str, Any]:
     step = getattr(function, "__self__", function)
     if isinstance(step, Step):
         return {"kind": kind, "step": asdict(step)}
-    example = _BUILT_IN[kind].get(_FACTORIES[kind].__name__)
-    if example and getattr(function, "func", None) is _function_of(example).func:
+    factory = _FACTORIES[kind].get(family := family_of(name))
+    if factory and getattr(function, "func", None) is _function_of(_BUILT_IN[kind][family]).func:
         arguments = list(function.keywords.values())
         with suppress(TypeError, ValueError):  # a user's own partial of the same function may take other arguments
-            if (rebuilt := _FACTORIES[kind](*arguments)) == formula and rebuilt.name == name:
-                return {"kind": kind, "arguments": arguments}
+            if (rebuilt := factory(*arguments)) == formula and rebuilt.name == name:
+                return {"kind": kind, "family": family, "arguments": arguments}
     return {"kind": kind, "own": name}
 
 
@@ -53,7 +58,8 @@ def resolve(stored: dict[str, Any], own: Iterable[Any]) -> Any:
     if "step" in stored:
         return (step_activation if kind == "activation" else perceptron_loss)(Step(**stored["step"]))
     if "arguments" in stored:
-        return _FACTORIES[kind](*stored["arguments"])
+        families = _FACTORIES[kind]
+        return families[stored.get("family", next(iter(families)))](*stored["arguments"])
     for given in own:
         formula = Objective(given) if kind == "loss" and callable(given) else given
         if _kind_and_name(formula) == (kind, stored["own"]):
