@@ -21,6 +21,7 @@ from .formulas.losses import huber as huber
 from .formulas.schedules import Schedule as Schedule
 from .formulas.updates import UpdateRule as UpdateRule
 from .formulas.updates import adam as adam
+from .formulas.updates import rmsprop as rmsprop
 from .layers.own import Layer as Layer
 from .networks.ensemble import Ensemble as Ensemble
 from .networks.mlp import MLP as MLP

@@ -60,6 +60,7 @@ def check_reachable(architecture: Architecture, loss: Loss, y: Tensor, name: str
                 f"{step.true:g} or {step.false:g}; pass coding=(true, false) to rp.Perceptron"
             )
         return
+    loss.check_classes(y, name)
     output = architecture.output
     check_target_bounds(
         y,

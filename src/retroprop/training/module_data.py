@@ -118,6 +118,7 @@ def _like_the_outputs(loss: Loss | Objective, y: Tensor, a: Any, rows: int, name
         raise ValueError(f"{name} has shape {tuple(y.shape)}, but the module's outputs need {shape}")
     if isinstance(loss, Loss):
         check_terms(loss, y[:2])
+        loss.check_classes(y, name)
         check_target_bounds(y, name, (loss.target_bounds, f"loss={loss.name!r} takes", "code the classes as 0 and 1"))
     return y
 
