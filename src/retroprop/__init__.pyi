@@ -34,4 +34,5 @@ from .storage.saving import save as save
 from .tables.estimators.models import Classifier as Classifier
 from .tables.estimators.models import Regressor as Regressor
 from .training.interruption import Interrupted as Interrupted
+from .training.records.history import History as History
 from .training.run import Run as Run

@@ -15,12 +15,13 @@ from retroprop.networks.preserving import copy_of
 from retroprop.reports.progress import ProgressBars, wants_progress
 from retroprop.training.agreement import Audit, Gaps
 from retroprop.training.config import Config, check_count, engines_by_method
-from retroprop.training.data import checked_data, checked_row_weights
+from retroprop.training.data import checked_row_weights
 from retroprop.training.interruption import Interrupted
 from retroprop.training.module_data import checker_for
 from retroprop.training.observers import Callback, Observer, drive, thinned
 from retroprop.training.problem import Data
 from retroprop.training.run import Run
+from retroprop.training.streams.given import Given
 from retroprop.training.trainer import Trainer
 
 _GAP_POINTS = 50
@@ -30,10 +31,12 @@ _GAP_POINTS = 50
 def train(
     net: nn.Module,
     x: Any,
-    y: Any,
+    y: Any = None,
     *,
     row_weights: Any = None,
-    validation: tuple[Any, Any] | None = None,
+    validation: Any = None,
+    record: Any = None,
+    at: Any = None,
     callback: Callable[[Run], Any] | None = None,
     every: int | None = None,
     audit: int | None = None,
@@ -44,17 +47,27 @@ def train(
 ) -> Run:
     """Trains `net`, which may be any module, in place on the rows x and their targets y, and returns the run.
 
-    The recipe's options, with their defaults:
-        method="delta" or "autograd"; engine=None picks the fastest;
-        optimizer="sgd", "nesterov", "adam", "adamw", "rprop", "lm", "random" or an `UpdateRule`;
-        lr (by optimizer: 0.1 for SGD), momentum=0, weight_decay=0, schedule=None;
-        loss="squared", "huber", "binary_cross_entropy", "cross_entropy", a `Loss`, or any torch loss or function;
-        epochs=1000, batch_size=1 (None for the full batch), shuffle=True, shuffle_seed=0;
-        target_loss=None; patience=None, which watches `validation` and restores the best weights.
+    In place of x and y it takes a Dataset, a DataLoader, or a source of fresh rows: a function of (rows) or of
+    (rows, update) that returns (x, y). The recipe's options, with their defaults, are in five groups:
+
+        the gradient  method="delta" or "autograd"; feedback="exact", "random", "direct" or "sign";
+                      loss="squared", "huber", "hinge", "binary_cross_entropy", "cross_entropy", a `Loss`, or any
+                      torch loss or function; learning_rule=None; l1=0; clip_norm=None
+        the update    optimizer="sgd", "nesterov", "rmsprop", "adam", "adamw", "rprop", "lm", "random" or an
+                      `UpdateRule`; lr (0.1 for SGD), a number or a dict by layer; momentum=0; weight_decay=0;
+                      schedule=None
+        the batches   batch_size=1 (None for the full batch); shuffle=True; shuffle_seed=0; steps_per_epoch
+        the end       epochs=1000, or updates; target_loss=None; patience=None, which watches `validation` and
+                      restores the best weights
+        the engine    engine=None picks the fastest
+
+    `record` lists what `run.history` keeps: "loss", "score", the same after "validation_", "weights",
+    "gradient_norm", "gradient_norms", "angle", "sharpness", or functions of the net. `at` lists the moments, in
+    updates; by default there are about 100, evenly spaced in the logarithm.
 
     `callback(run)` is called every `every` epochs, and stops the run by returning True. `audit=N` checks the
     engine against autograd every N epochs. `resume` goes on from an earlier run, with its recipe, for
-    `epochs` more. `log_dir` gets a new TensorBoard folder. `progress` defaults to a bar on a terminal.
+    `epochs` or `updates` more. `log_dir` gets a new TensorBoard folder. `progress` defaults to a bar on a terminal.
     Ctrl-C raises `rp.Interrupted`, whose `run` holds the work so far.
 
     >>> import retroprop as rp
@@ -65,9 +78,11 @@ def train(
     if resume is not None and not isinstance(resume, Run):
         raise ValueError(f"resume= takes a run from rp.train or rp.load, not {type(resume).__name__}")
     network = inspect(net)
-    config = Config.of(network.architecture, recipe, *((resume.recipe, resume.epochs) if resume else ()))
+    config = Config.of(network.architecture, recipe, resume and resume.recipe)
     network.require_trainable()
-    trainer = Trainer(network, config, partial(_data, config, x, y, row_weights, validation), resume)
+    rows = Given.of(x, y, validation, config.updates)
+    config = rows.fitted(config, recipe)
+    trainer = Trainer(network, config, partial(_data, config, rows, row_weights), resume, record, at)
     if drive([trainer], _observers([trainer], callback, every, audit, log_dir, progress)):
         raise Interrupted(trainer.run)
     return trainer.run
@@ -107,10 +122,12 @@ class Comparison:
 def compare(
     net: nn.Module,
     x: Any,
-    y: Any,
+    y: Any = None,
     *,
     row_weights: Any = None,
-    validation: tuple[Any, Any] | None = None,
+    validation: Any = None,
+    record: Any = None,
+    at: Any = None,
     callback: Callable[[Run], Any] | None = None,
     every: int | None = None,
     audit: int | None = None,
@@ -132,14 +149,15 @@ def compare(
     original.require_delta_rule()
     original.require_trainable()
     trainers: list[Trainer] = []
+    rows = Given.of(x, y, validation, recipe.get("updates"))
     for method, its_engine in engines_by_method(engine).items():
         earlier = getattr(resume, method) if resume else None
         network = inspect(copy_of(earlier.net if earlier else net))
         if trainers:  # a seed drawn afresh must still be one seed for both
             recipe["shuffle_seed"] = trainers[0].config.shuffle_seed
         options = recipe | {"method": method, "engine": its_engine}
-        config = Config.of(network.architecture, options, *((earlier.recipe, earlier.epochs) if earlier else ()))
-        trainers.append(Trainer(network, config, partial(_data, config, x, y, row_weights, validation), earlier))
+        config = rows.fitted(Config.of(network.architecture, options, earlier and earlier.recipe), options)
+        trainers.append(Trainer(network, config, partial(_data, config, rows, row_weights), earlier, record, at))
     for trainer in trainers:  # Ctrl-C may have left one way behind
         trainer.last_epoch = max(each.last_epoch for each in trainers)
     check_count("every", every, optional=True)
@@ -151,8 +169,8 @@ def compare(
     return comparison
 
 
-def _data(config: Config, x: Any, y: Any, row_weights: Any, validation: Any, network: Network) -> Data:
-    data = checked_data(checker_for(network, config.loss), x, y, validation)
+def _data(config: Config, rows: Given, row_weights: Any, network: Network, updates: int) -> Data:
+    data = rows.data(checker_for(network, config.loss), config, updates)
     return data._replace(row_weights=checked_row_weights(row_weights, len(data.training.x)))
 
 

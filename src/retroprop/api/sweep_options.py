@@ -2,6 +2,7 @@
 
 import math
 import warnings
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 from numbers import Integral
@@ -26,10 +27,13 @@ from retroprop.api.sweep_shapes import Shape, problem_of
 from retroprop.networks.initialisation import check_init, checked_seed
 from retroprop.networks.inputs import as_tensor, check_unmasked
 from retroprop.networks.inspection import inspect
-from retroprop.training.data import checked_data, checked_row_weights
+from retroprop.training.data import checked_row_weights
 from retroprop.training.engines.choice import choose_engine
 from retroprop.training.engines.compiled.engine import CompiledEngine
 from retroprop.training.problem import Data, Problem
+from retroprop.training.records.request import Request
+from retroprop.training.streams.given import Given, OwnTables
+from retroprop.training.sweeps.blocks import Place
 from retroprop.training.sweeps.grid import Grid, Replicates, Setting, bytes_needed
 
 MOST_SETTINGS = 250_000
@@ -45,8 +49,12 @@ def make_grid(
     init: Any,
     init_scale: Any,
     options: dict[str, Any],
+    places: Sequence[Place] = (),
 ) -> Grid:
-    """`rows` is (x, y, validation), and `own` holds the seeds, starts, row weights and validation masks."""
+    """`rows` is (x, y, validation). `own` holds the seeds, starts, row weights, validation masks and `own_tables`.
+
+    The settings start from their `places`, if they have any.
+    """
     inits, scales = _initialisations(shapes, init, init_scale, own["starts"] is not None)
     options = dict(options)
     shuffle_seeds = options.pop("shuffle_seed", _EACH_ITS_OWN)
@@ -58,31 +66,71 @@ def make_grid(
     if count > MOST_SETTINGS:
         raise ValueError(f"these axes make {count:,} settings, and the limit is {MOST_SETTINGS:,}; seeds have none")
     settings: list[Setting] = []
-    replicates, checked_rows = None, dict[Any, tuple]()
+    own = dict(own)
+    given = _given(shapes, *rows, options.get("updates"), own.pop("own_tables", None))
+    replicates, own_rows, shared = None, dict[Problem, Data](), dict[tuple, Given]()
     for shape, shape_labels in zip(shapes, _labels(shapes), strict=True):
-        configs, data_by_loss = configs_over(shape.architecture, axes, options), {}
-        for loss in dict.fromkeys(config.loss for config in configs):  # a loss decides what its targets look like
-            data = checked_data(shape.checker(loss, like), *checked_rows.get(loss, rows))
-            if shape.architecture:  # so that shapes share one copy
-                checked_rows[loss] = (*data.training, data.validation)
-            replicates = replicates or _replicates(shapes, data, shuffle_seeds, **own)
-            data = data_by_loss[loss] = data._replace(row_weights=replicates.row_weights, held_out=replicates.held_out)
-        assert replicates
-        _check_memory([shape], replicates.size, like)
-        shape = shape.with_starts(_seed_array(replicates.seeds, "seeds")) if shape.origin.factory else shape
+        configs = [given.fitted(config, options | axes) for config in configs_over(shape.architecture, axes, options)]
+        checked: dict[tuple, Data] = {}
         problems: dict[tuple, Problem] = {}
         labelled = zip(configs, config_labels(configs, axes), strict=True)
         for (config, labels), (start, init_label), scale in product(labelled, inits, scales):
+            place = places[len(settings)] if len(settings) < len(places) else Place()
+            # A loss decides what its targets look like, and a source is traced for its batches.
+            key = (config.loss, *([config.batch_size, config.steps_per_epoch] if config.steps_per_epoch else []))
+            if key not in checked:
+                data = shared.get(key, given).data(shape.checker(config.loss, like), config, place.updates)
+                if shape.architecture and type(given) is Given:  # so that shapes share one copy
+                    shared[key] = Given(*data.training, data.validation)
+                replicates = replicates or _replicates(shapes, data, shuffle_seeds, **own)
+                checked[key] = data._replace(row_weights=replicates.row_weights, held_out=replicates.held_out)
+            assert replicates
+            if not problems:
+                _check_memory([shape.weight_count], replicates.size, like)
+                shape = shape.with_starts(_seed_array(replicates.seeds, "seeds")) if shape.origin.factory else shape
+            data = checked[key]
+            config = config.spanning(data.epoch_rows, place.epoch)
             if (kind := (kind_of(config), init_label)) not in problems:
-                problem = problem_of(shape, config, data_by_loss[config.loss], like)
+                problem = problem_of(shape, config, data, like)
                 own_orders = problem.population and (shuffle_seeds is _EACH_ITS_OWN or len(shuffle_seeds) > 1)
-                problems[kind] = _as_it_compiles(replace(problem, own_orders=own_orders), data_by_loss[config.loss])
+                problems[kind] = _as_it_compiles(replace(problem, own_orders=own_orders), data)
+                own_rows |= {problems[kind]: data} if data.own_training else {}
             labels = shape_labels | labels | ({"init": init_label} if is_axis(init) else {})
             origin = shape.origin._replace(init=start)
-            settings.append(Setting(problems[kind], config, labels | {"init_scale": float(scale)}, origin))
+            settings.append(Setting(problems[kind], config, labels | {"init_scale": float(scale)}, origin, place))
     assert replicates
-    _check_memory([setting.problem for setting in settings], replicates.size, like)
-    return Grid(settings, _with_seed_arrays(replicates), data)
+    kept = [s.problem.weight_count * (1 + s.config.rule.memory + s.config.keeps_best) for s in settings]
+    _check_memory(kept, replicates.size, like)
+    generator = torch.get_rng_state() if data.stream and data.stream.is_shared else None
+    replicates = _with_seed_arrays(replicates, bool(own_rows))
+    return Grid(settings, replicates, data, own_rows=own_rows, generator=generator)
+
+
+def _given(shapes: list[Shape], x: Any, y: Any, validation: Any, updates: Any, own_tables: bool | None) -> Given:
+    if own_tables is None:
+        own_tables = y is not None and all(shape.architecture for shape in shapes) and 3 in (_rank(x), _rank(y))
+    return OwnTables(x, y, validation) if own_tables else Given.of(x, y, validation, updates)
+
+
+def _rank(values: Any) -> int:
+    is_nested = isinstance(values, list | tuple) and len(values) > 0
+    return 1 + _rank(values[0]) if is_nested else getattr(values, "ndim", 0)
+
+
+def with_records(grid: Grid, record: Any, at: Any, recorded: Sequence[int]) -> Grid:
+    """All settings share the moments. One that ends sooner keeps its last values."""
+    first = max(kind.place.updates for kind in grid.kinds)
+    last = max(kind.place.after(kind.problem).updates for kind in grid.kinds)
+    if not (request := Request.of(record, at, first, last, recorded)):
+        return grid
+    grid, sizes = replace(grid, request=request), []
+    for members in grid.members_of_kinds():
+        block = grid.block(members[:1])
+        request.check(block.problem, block.scoring)
+        recorder = block.recorder("", state := block.starting_state())
+        sizes += [recorder.bytes_each(state.weights)] if recorder else []
+    request.check_memory(len(grid), max(sizes))
+    return grid
 
 
 def _initialisations(shapes: list[Shape], init: Any, scale: Any, has_starts: bool) -> tuple[list[tuple], list]:
@@ -109,6 +157,8 @@ def _as_it_compiles(problem: Problem, data: Data) -> Problem:
         return problem
     first = data._replace(row_weights=None if data.row_weights is None else data.row_weights[:1])
     first = first._replace(held_out=None if data.held_out is None else data.held_out[:1])
+    first = first._replace(own_training=data.own_training and data.own_training.of(slice(1)))
+    first = first._replace(own_validation=data.own_validation and data.own_validation.of(slice(1)))
     state = problem.starting_state(problem.module.read()[None], first, problem.config.settings(data.validates), 0)
     is_compiled = isinstance(choose_engine(problem, state).engine, CompiledEngine)
     return problem if is_compiled else replace(problem, population=False, own_orders=False)
@@ -138,6 +188,7 @@ def _replicates(
     parts["validation_masks"] = _masks(validation_masks, data)
     lengths = {name: len(part) for name, part in parts.items() if part is not None}
     lengths |= {} if shuffle_seeds is _EACH_ITS_OWN else {"shuffle_seed": len(shuffle_seeds)}
+    lengths |= {"tables": len(data.own_training.x)} if data.own_training else {}
     if seeds is None:
         seeds = range(max(lengths.values(), default=1))
     elif isinstance(seeds, Integral):
@@ -192,7 +243,7 @@ def _masks(masks: Any, data: Data) -> Tensor | None:
     return masks == 1
 
 
-def _with_seed_arrays(replicates: Replicates) -> Replicates:
+def _with_seed_arrays(replicates: Replicates, own_tables: bool) -> Replicates:
     """By default a replicate's order of rows follows from its seed, and from its number too if seeds repeat."""
     seeds = _seed_array(replicates.seeds, "seeds")
     is_range = isinstance(replicates.seeds, range)
@@ -202,7 +253,7 @@ def _with_seed_arrays(replicates: Replicates) -> Replicates:
         repeats = repeats and np.unique(np.broadcast_arrays(seeds, shuffle_seeds), axis=1).shape[1] < replicates.size
     else:
         shuffle_seeds = seeds ^ np.arange(replicates.size) << 32 if repeats else seeds
-    if repeats and all(part is None or len(part) == 1 for part in replicates[3:]):
+    if repeats and not own_tables and all(part is None or len(part) == 1 for part in replicates[3:]):
         raise ValueError("seeds repeats a seed, and the same net must not count twice; shuffle_seed takes a list too")
     return replicates._replace(seeds=seeds, shuffle_seeds=shuffle_seeds)
 
@@ -215,11 +266,8 @@ def _seed_array(seeds: Any, name: str) -> np.ndarray:
     return array.astype(np.int64, copy=False)
 
 
-def _check_memory(settings: list[Any], replicates: int, like: Tensor) -> None:
-    needed, free = (
-        bytes_needed([setting.weight_count for setting in settings], replicates, like.dtype),
-        psutil.virtual_memory().available,
-    )
+def _check_memory(settings: list[int], replicates: int, like: Tensor) -> None:
+    needed, free = (bytes_needed(settings, replicates, like.dtype), psutil.virtual_memory().available)
     if needed > free:
         raise ValueError(
             f"this sweep of {len(settings) * replicates:,} nets needs {needed / 1e9:,.1f} GB of memory, "

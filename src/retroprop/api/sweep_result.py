@@ -9,14 +9,16 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from retroprop.api.sweep_axes import LOSS_COLUMN
 from retroprop.files import write_atomically
+from retroprop.networks.architecture import unflatten
 from retroprop.networks.building import build
 from retroprop.networks.ensemble import Ensemble
 from retroprop.networks.inspection import inspect
 from retroprop.reports.spreadsheet import csv_bytes
+from retroprop.training.records.history import History
 from retroprop.training.sweeps.blocks import STATUSES
 from retroprop.training.sweeps.results import Results
 
@@ -27,9 +29,11 @@ if TYPE_CHECKING:
 class SweepResult:
     """`table` has one row a member. Its index is the number that `net` takes, also once it is sorted."""
 
-    def __init__(self, results: Results) -> None:
+    def __init__(self, results: Results, call: dict[str, Any], earlier_history: History) -> None:
         self._results, self._grid = results, results.grid
         self.log_dir: Path | None = None
+        self._call = call  # the options that a resumed sweep keeps
+        self._earlier_history = earlier_history
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -42,7 +46,7 @@ class SweepResult:
             columns[name] = in_order.repeat(replicates.size)
         columns["seed"] = np.resize(replicates.seeds, len(grid))
         columns["shuffle_seed"] = np.resize(replicates.shuffle_seeds, len(grid))
-        if any(part is not None and len(part) > 1 for part in replicates[3:]):
+        if any(part is not None and len(part) > 1 for part in replicates[3:]) or grid.own_rows:
             columns["replicate"] = np.resize(np.arange(replicates.size), len(grid))
         measured = self._results.columns
         columns |= {name: measured[name] for name in _MEASURED if name in measured}
@@ -63,13 +67,29 @@ class SweepResult:
     def notes(self) -> list[str]:
         return sorted(self._results.notes)
 
+    @cached_property
+    def weights(self) -> dict[str, Tensor]:
+        """[members, *the parameter's shape] by name, with no module built. NaN fills up the smaller nets."""
+        by_kind = []
+        for kind, arrays in zip(self._grid.kinds, self._results.arrays, strict=True):
+            parts = unflatten(torch.from_numpy(arrays["weights"]), kind.problem.shapes)
+            by_kind.append(dict(zip(kind.problem.parameter_names, parts, strict=True)))
+        return self._results.stacked(by_kind)
+
+    @cached_property
+    def history(self) -> History:
+        """What `record=` asked for: [members, moments, …]. A member that has stopped stays as its run left it."""
+        request, members = self._grid.request, self.table.filter([*self.axes, "seed", "replicate"])
+        own = History(request.moments if request else (), self._results.records(), members)
+        return self._earlier_history.followed_by(own)
+
     def net(self, member: int) -> nn.Module:
         """That row of the table as an ordinary module, with the weights that its run left."""
         if not -len(self) <= member < len(self):
             raise IndexError(f"this sweep has members 0 to {len(self) - 1}, not {member}")
         number, replicate = divmod(int(member) % len(self), self._grid.replicates.size)
         problem, seeds = self._grid.settings[number].problem, self._grid.replicates.seeds
-        weights = torch.from_numpy(self._results.weights[number][replicate]).to(problem.device)
+        weights = torch.from_numpy(self._results.weights_of(int(member) % len(self))).to(problem.device)
         seed, factory = int(seeds[replicate % len(seeds)]), self._grid.settings[number].origin.factory
         if not factory:
             return build(problem.layers, weights, seed)

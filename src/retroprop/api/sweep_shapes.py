@@ -119,4 +119,10 @@ def problem_of(shape: Shape, config: Config, data: Data, like: Tensor) -> Proble
         raise ValueError(
             "this module's rows affect each other, so validation_masks cannot hold any out; use validation="
         )
-    return Problem.of(shape.architecture, config, data, population=shape.alike and not is_search, module=module)
+    # Python draws a member's rows, and a perceptron's near ties are settled, for one net at a time.
+    reads_own_rows = data.stream and not (data.stream.is_drawn or data.stream.is_shared)
+    alone = is_search or reads_own_rows or (data.own_training and shape.architecture and shape.architecture.step)
+    names = tuple(shape.network.parameters) if shape.network else ()
+    return Problem.of(
+        shape.architecture, config, data, population=shape.alike and not alone, module=module, names=names
+    )

@@ -7,33 +7,42 @@ from typing import Any
 import torch
 from torch import nn
 
-from retroprop.api.sweep_options import make_grid
+from retroprop.api.sweep_axes import values_of
+from retroprop.api.sweep_options import make_grid, with_records
 from retroprop.api.sweep_result import SweepResult
+from retroprop.api.sweep_resuming import going_on, places_after
 from retroprop.api.sweep_shapes import listed_nets, net_shapes
 from retroprop.networks.inputs import checked_device, checked_dtype
 from retroprop.reports.progress import Bars, wants_progress
 from retroprop.training.interruption import Interrupted
+from retroprop.training.records.history import History
 from retroprop.training.sweeps.folder import BlockFolder, began_in_version_1
 from retroprop.training.sweeps.grid import Grid
 from retroprop.training.sweeps.running import run_grid
+
+_DEFAULTS = {"bias": True, "init_scale": 1.0}
 
 
 @torch.inference_mode(False)
 def sweep(
     sizes: Any,
     x: Any,
-    y: Any,
+    y: Any = None,
     *,
     seeds: Any = None,
     activation: Any = None,
     output: Any = None,
-    bias: Any = True,
+    bias: Any = None,
     init: Any = None,
-    init_scale: Any = 1.0,
+    init_scale: Any = None,
     starts: Any = None,
     row_weights: Any = None,
-    validation: tuple[Any, Any] | None = None,
+    validation: Any = None,
     validation_masks: Any = None,
+    own_tables: bool | None = None,
+    record: Any = None,
+    at: Any = None,
+    resume: SweepResult | None = None,
     dtype: torch.dtype | None = None,
     device: torch.device | str | None = None,
     n_jobs: int | None = None,
@@ -52,6 +61,10 @@ def sweep(
     any `starts` [replicates, weights], `row_weights` and `validation_masks` [replicates, rows]. Each has its own
     order of rows, from the `shuffle_seed` in its row of the table, unless one `shuffle_seed` is given for all.
 
+    The rows are as in `train`, and each member draws its own from a source. With `own_tables`, which dense nets
+    assume for three axes, x and y are [replicates, rows, …]. `record` and `at` fill `result.history`. `resume`
+    goes on from an earlier result, with the options that it had, for `epochs` or `updates` more.
+
     Blocks of members go through joblib: to `n_jobs` threads (all cores by default), to the backend that is
     selected, or to the Dask `scheduler` at that address. With a `folder`, a killed sweep resumes.
     Ctrl-C raises `rp.Interrupted`, whose `result` holds the members so far.
@@ -61,17 +74,46 @@ def sweep(
     >>> len(result.table), result.net(0).seed
     (200, 0)
     """
-    shapes = net_shapes(sizes, activation, output, bias, dtype, device)
+    if resume is not None and not isinstance(resume, SweepResult):
+        raise ValueError(f"resume= takes what rp.sweep returned, not {type(resume).__name__}")
+    named = {"activation": activation, "output": output, "bias": bias, "init": init, "init_scale": init_scale}
+    named |= {"seeds": seeds, "starts": starts, "row_weights": row_weights, "validation_masks": validation_masks}
+    named |= {"validation": validation, "own_tables": own_tables, "dtype": dtype, "device": device}
+    recipe = _with_earlier({name: value for name, value in named.items() if value is not None} | recipe, resume)
+    call, chosen = dict(recipe), {name: recipe.pop(name, _DEFAULTS.get(name)) for name in named}
+    dtype, device = chosen["dtype"], chosen["device"]
+    shapes = net_shapes(sizes, chosen["activation"], chosen["output"], chosen["bias"], dtype, device)
     modules = [net for net in listed_nets(sizes) if isinstance(net, nn.Module)]
     if modules := modules + [shape.network.module for shape in shapes if shape.network]:
         parameter = next(modules[0].parameters())
         dtype, device = dtype or parameter.dtype, device or parameter.device
     like = torch.empty(0, dtype=checked_dtype(dtype), device=checked_device(device))
-    own = {"seeds": seeds, "starts": starts, "row_weights": row_weights, "validation_masks": validation_masks}
+    own = {name: chosen[name] for name in ("seeds", "starts", "row_weights", "validation_masks", "own_tables")}
     if folder is not None and began_in_version_1(folder):
         recipe.setdefault("shuffle_seed", 0)
-    grid = make_grid(shapes, (x, y, validation), like, own, init, init_scale, recipe)
-    return run_sweep(grid, n_jobs, log_dir, progress, scheduler, folder)
+    places, history = (places_after(resume._results), resume.history) if resume else ((), History())
+    grid = make_grid(
+        shapes, (x, y, chosen["validation"]), like, own, chosen["init"], chosen["init_scale"], recipe, places
+    )
+    grid = with_records(going_on(grid, resume._results) if resume else grid, record, at, history.updates.tolist())
+    if "shuffle_seed" in call and call["shuffle_seed"] is None:  # it was drawn afresh
+        call["shuffle_seed"] = grid.settings[0].config.shuffle_seed
+    return run_sweep(grid, n_jobs, log_dir, progress, scheduler, folder, call, history)
+
+
+def _with_earlier(options: dict[str, Any], earlier: SweepResult | None) -> dict[str, Any]:
+    if not earlier:
+        return options
+    kept = dict(earlier._call)
+    if "schedule" not in options and any(isinstance(s, str) for s in values_of(kept.get("schedule"), "schedule")):
+        raise ValueError("this sweep's schedule spanned its own epochs; to go on, give schedule= again, or None")
+    for name in ("epochs", "updates") if options.keys() & {"epochs", "updates"} else ():
+        kept.pop(name, None)
+    if "updates" in earlier._call and (steps := {kind.config.steps_per_epoch for kind in earlier._grid.kinds}) != {
+        None
+    }:
+        kept.setdefault("steps_per_epoch", min(filter(None, steps)))
+    return kept | options
 
 
 def run_sweep(
@@ -81,6 +123,8 @@ def run_sweep(
     progress: bool | None,
     scheduler: str | None = None,
     folder: str | Path | None = None,
+    call: dict[str, Any] | None = None,
+    earlier_history: History | None = None,
 ) -> SweepResult:
     blocks = BlockFolder(folder, grid) if folder is not None else None
     if log_dir is not None:
@@ -91,7 +135,7 @@ def run_sweep(
         results = run_grid(
             grid, n_jobs, scheduler, blocks, lambda done: bars.update("training", done, f"{done:,} nets")
         )
-    result = SweepResult(results)
+    result = SweepResult(results, call or {}, earlier_history or History())
     if log_dir is not None and results.curves:
         from retroprop.reports.sweep_board import log_sweep
 

@@ -27,7 +27,7 @@ def fingerprint(run: Callable[..., Any], inputs: list[Tensor], sources: list[Any
     with _Reads() as reads, log:
         log.add(run(*inputs))
     if reads.seen:
-        log.digest.update(_describe(sources, _DEEPEST_CALL).encode())
+        log.digest.update(describe(sources).encode())
     return log.digest.hexdigest()
 
 
@@ -48,7 +48,7 @@ class _Log(DispatchMode):
     def add(self, things: Any) -> None:
         for thing in tree_leaves(things):
             known = self._numbers.get(id(thing))
-            self.digest.update((f"#{known[0]}" if known else _describe(thing, 1)).encode())
+            self.digest.update((f"#{known[0]}" if known else describe(thing, 1)).encode())
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -67,19 +67,19 @@ class _Log(DispatchMode):
         return result
 
 
-def _describe(thing: Any, depth: int) -> str:
+def describe(thing: Any, depth: int = _DEEPEST_CALL) -> str:
     """Its contents, in words that are the same in every process."""
-    deeper = partial(_describe, depth=depth - 1)
+    deeper = partial(describe, depth=depth - 1)
     match thing:
         case Tensor():
             with torch._C._DisableTorchDispatch(), torch._C.DisableTorchFunction():
-                return f"{thing.dtype}{_describe(thing.detach().cpu().double().numpy(), 1)}"
+                return f"{thing.dtype}{describe(thing.detach().cpu().double().numpy(), 1)}"
         case np.ndarray():
             return f"{thing.shape}{hashlib.sha256(thing.tobytes()).hexdigest()}"
         case str() | bytes() | int() | float() | np.generic() | torch.dtype() | None:
             return f"{thing!r};"
         case list() | tuple() if depth:
-            return "".join(_describe(item, depth - (item is thing)) for item in thing)
+            return "".join(describe(item, depth - (item is thing)) for item in thing)
         case dict() if depth:
             return deeper(list(thing.items()))
         case partial() if depth:

@@ -1,6 +1,7 @@
 """Sums, means and extremes along some dimensions."""
 
 import math
+from operator import itemgetter
 from collections.abc import Sequence
 from typing import Any
 
@@ -76,3 +77,5 @@ def _with_place(sign: int, result: Any) -> Any:
 
 stands_for(torch.max, Tensor.max)(_with_place(1, torch.return_types.max))
 stands_for(torch.min, Tensor.min)(_with_place(-1, torch.return_types.min))
+stands_for(torch.argmax, Tensor.argmax)(_with_place(1, itemgetter(1)))
+stands_for(torch.argmin, Tensor.argmin)(_with_place(-1, itemgetter(1)))

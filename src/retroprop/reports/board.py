@@ -93,7 +93,7 @@ class Board(Observer):
             every = min(every, thinned(run.epochs, _LOSS_POINTS))  # a run that ends early still draws a curve
         epochs = {*range((done // every + 1) * every, run.epochs + 1, every), 1, run.epochs}
         for epoch in sorted(epoch for epoch in epochs if done < epoch <= run.epochs):
-            running_loss, *measured = self.trainer.history[epoch - 1]
+            running_loss, *measured = self.trainer.curves[epoch - 1]
             values = {"running_loss": running_loss}
             if not self._ended or epoch < run.epochs:  # the last point is that of the net which the run leaves
                 values |= {

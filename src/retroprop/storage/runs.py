@@ -11,6 +11,7 @@ from retroprop.storage.container import Tensors
 from retroprop.storage.formulas import reference, resolve
 from retroprop.storage.nets import pack_net, unpack_net
 from retroprop.training.config import Config
+from retroprop.training.records.history import History
 from retroprop.training.run import Checkpoint, Run
 from retroprop.training.state import Counters, State
 
@@ -24,7 +25,9 @@ _VERSION_1_NAMES = {"run.memory": "run.optimizer_state", "run.ledger.loss": "run
 def pack_run(run: Run, tensors: Tensors) -> dict[str, Any]:
     assert run.checkpoint
     measured = {"loss": run.loss, "validation_loss": run.validation_loss} if run.measured else {}
-    state, batch, batching, watched_digest, row_weights, training_digest = run.checkpoint
+    state, batch, batching, watched_digest, row_weights, training_digest, steps = run.checkpoint
+    tensors |= {f"run.history.{k}": values for k, values in enumerate(run.history.values())}
+    tensors |= {"run.moments": run.history.updates} if run.history else {}
     tensors |= {f"run.{name}": getattr(state, name)[0] for name in _STATE}
     tensors |= {f"run.counters.{name}": torch.tensor(entry[0]) for name, entry in state.counters._asdict().items()}
     tensors |= {f"run.measured.{name}": torch.tensor(value, dtype=torch.float64) for name, value in measured.items()}
@@ -39,6 +42,8 @@ def pack_run(run: Run, tensors: Tensors) -> dict[str, Any]:
         "status": "interrupted" if run.status == "running" else run.status,
         "place": [batch, batching, watched_digest],
         "training_digest": training_digest,
+        "steps": steps,
+        "history": list(run.history),
         "audit": list(run.audit.items()),
         **{name: getattr(run, name) for name in _FACTS},
     }
@@ -60,6 +65,10 @@ def unpack_run(header: dict[str, Any], tensors: Tensors, own: Sequence[Any], mod
         recipe,
         header["status"],
         audit=dict(header["audit"]),
+        history=History(
+            tensors.get("run.moments", ()),
+            {name: tensors[f"run.history.{k}"] for k, name in enumerate(header.get("history", ()))},
+        ),
         checkpoint=Checkpoint(
             state,
             batch,
@@ -67,6 +76,7 @@ def unpack_run(header: dict[str, Any], tensors: Tensors, own: Sequence[Any], mod
             watched_digest,
             tensors.get("run.row_weights"),
             header.get("training_digest", 0),
+            header.get("steps", header["updates"]),
         ),
         measured={name.removeprefix("run.measured."): t.item() for name, t in tensors.items() if ".measured." in name},
         **facts,

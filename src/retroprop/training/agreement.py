@@ -16,7 +16,8 @@ from retroprop.training.trainer import Trainer
 def sample_of(problem: Problem) -> np.ndarray | slice:
     """Rows to sample the gradient on: all of them, or a random 4,096, and for a wide net as few as 256."""
     most = 256 if problem.module else min(4096, max(256, 2**25 // problem.weight_count))
-    return slice(None) if problem.rows <= most else np.random.default_rng(0).choice(problem.rows, most, replace=False)
+    rows = problem.training.rows
+    return slice(None) if rows <= most else np.random.default_rng(0).choice(rows, most, replace=False)
 
 
 def sampled_gradient(trainer: Trainer, method: str, nudge: Nudge = lambda part: part) -> dict[str, Tensor]:

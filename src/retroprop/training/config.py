@@ -10,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from retroprop.backprop.feedback import check_feedback
+from retroprop.compiler.layout import ceil_div
 from retroprop.formulas.catalogue import takes
 from retroprop.formulas.losses import LOSSES, SQUARED, Loss, Objective
 from retroprop.formulas.schedules import Schedule
@@ -82,7 +83,9 @@ class Config:
         check_count("patience", self.patience, optional=True)
         if self.shuffle not in (True, False):
             raise ValueError(f"shuffle is True or False, not {self.shuffle!r}")
-        if self.schedule is not None and not callable(self.schedule):
+        if isinstance(self.schedule, str):
+            Schedule.over(self.schedule, 1)
+        elif self.schedule is not None and not callable(self.schedule):
             raise ValueError(f"schedule is a name, an rp.Schedule or a function of the epoch, not {self.schedule!r}")
         self._check_optimizer()
 
@@ -102,9 +105,9 @@ class Config:
 
     @classmethod
     def of(
-        cls, architecture: Architecture | None, options: dict[str, Any], earlier: "Config | None" = None, done: int = 0
+        cls, architecture: Architecture | None, options: dict[str, Any], earlier: "Config | None" = None
     ) -> "Config":
-        """The config for these options. The rest are the defaults, or come from an `earlier` run of `done` epochs."""
+        """The config for these options. The rest are the defaults, or an `earlier` run's. `spanning` completes it."""
         check_option_names(options, [field.name for field in fields(cls)])
         given = {name: value for name, value in options.items() if value is not None or name not in _NONE_IS_DEFAULT}
         given = {name: value.item() if isinstance(value, np.generic) else value for name, value in given.items()}
@@ -112,12 +115,11 @@ class Config:
             given["optimizer"] = find_optimizer(given["optimizer"])
         if "shuffle_seed" in given:
             given["shuffle_seed"] = checked_seed(given["shuffle_seed"], "shuffle_seed")
-        if "epochs" in given:
-            given.setdefault("updates", None)
+        if "epochs" in given and given.setdefault("updates", None) is not None:
+            raise ValueError("give the run's length as epochs= or as updates=, not both")
         if given.get("batch_size") == "full":
             given["batch_size"] = None
         given["loss"] = find_loss(architecture, given.get("loss", earlier and earlier.loss))
-        schedule = given.pop("schedule") if isinstance(given.get("schedule"), str) else None
         if earlier and given.get("method", earlier.method) != earlier.method:
             given.setdefault("engine", None)
         if earlier and given.get("optimizer", earlier.optimizer) == earlier.optimizer:
@@ -126,7 +128,17 @@ class Config:
             raise ValueError(f"this run used {earlier.optimizer.name!r}; for another optimizer, leave resume= out")
         else:
             config = cls(**_defaults(architecture, given.get("optimizer", SGD)) | given)
-        return replace(config, schedule=Schedule.over(schedule, config.epochs, done)) if schedule else config
+        return config
+
+    def spanning(self, epoch_rows: int, done: int = 0) -> "Config":
+        """With the epochs that its updates take, and a schedule's bare name spread over those that follow `done`."""
+        epochs, schedule = self.epochs, self.schedule
+        if self.updates is not None:
+            epochs = ceil_div(self.updates, ceil_div(epoch_rows, self.batch_rows(epoch_rows)))
+        if isinstance(schedule, str):
+            schedule = Schedule.over(schedule, epochs, done)
+        is_same = epochs == self.epochs and schedule is self.schedule
+        return self if is_same else replace(self, epochs=epochs, schedule=schedule)
 
     @property
     def rule(self) -> UpdateRule | Search:
@@ -160,7 +172,7 @@ class Config:
         )
 
 
-_NONE_IS_DEFAULT = ("lr", "loss", "optimizer", "epochs")
+_NONE_IS_DEFAULT = ("lr", "loss", "optimizer", "epochs", "updates")
 
 
 def _defaults(architecture: Architecture | None, optimizer: UpdateRule | Search) -> dict[str, Any]:

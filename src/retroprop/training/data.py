@@ -1,7 +1,6 @@
 """Checks the rows that a user brings, before any weight changes."""
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 from retroprop.formulas.losses import Loss
 from retroprop.networks.architecture import Architecture
 from retroprop.networks.inputs import as_tensor
-from retroprop.training.problem import Data, Examples
+from retroprop.training.problem import Examples
 
 _ROUNDING = 1e-6  # scaling to [0, 1] may land this far outside
 
@@ -83,14 +82,6 @@ def reachable_examples(architecture: Architecture, loss: Loss, like: Tensor, x: 
     examples = checked_examples(architecture, loss, x, y, like, prefix)
     check_reachable(architecture, loss, examples.y, f"{prefix}y")
     return examples
-
-
-def checked_data(checked: Callable[[Any, Any, str], Examples], x: Any, y: Any, validation: Any) -> Data:
-    """Rows to train on, and perhaps to validate on. Each table goes through checked(x, y, the prefix of its name)."""
-    if validation is not None and not (isinstance(validation, tuple | list) and len(validation) == 2):
-        raise ValueError("validation is a pair: (x, y)")
-    training = checked(x, y, "")
-    return Data(training, checked(validation[0], validation[1], "the validation ") if validation else None)
 
 
 def checked_row_weights(weights: Any, rows: int, per_member: bool = False, name: str = "row_weights") -> Tensor | None:

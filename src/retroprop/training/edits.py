@@ -93,7 +93,7 @@ class Edits:
         if is_measured and counters.status[0] != DIVERGED:
             self._take_back_best()
             found = trainer.measure()
-            trainer.history[trainer.run.epochs - 1, 1:] = found["loss"], found.get("validation_loss", math.nan)
+            trainer.curves[trainer.run.epochs - 1, 1:] = found["loss"], found.get("validation_loss", math.nan)
             watched = found.get("validation_loss", found["loss"])
             if improved := watched < counters.best_loss[0]:
                 counters.best_epoch[:], counters.best_loss[:] = counters.epochs, watched

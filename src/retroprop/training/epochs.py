@@ -38,6 +38,19 @@ class Batching(NamedTuple):
         per_batch, (whole_batches, rest) = ceil_div(batch_rows, micro_rows), divmod(rows, batch_rows)
         return cls(rows, batch_rows, micro_rows, per_batch, whole_batches * per_batch + ceil_div(rest, micro_rows))
 
+    @property
+    def batches(self) -> int:
+        return ceil_div(self.per_epoch, self.per_batch)
+
+    def batches_before(self, position: int) -> int:
+        """How many whole batches this many micro-batches make, from an epoch's start."""
+        epochs, rest = divmod(position, self.per_epoch)
+        return epochs * self.batches + rest // self.per_batch
+
+    def position_of(self, batch: int) -> int:
+        epochs, rest = divmod(batch, self.batches)
+        return epochs * self.per_epoch + rest * self.per_batch
+
     def micro_batch(self, number: Any) -> MicroBatch:
         batch = number // self.per_batch
         batch_first = batch * self.batch_rows
@@ -55,6 +68,7 @@ class Runner(ABC):
     validates: bool
     measures: bool  # whether any epoch may measure the training loss
     confirms_target: bool  # whether the measured loss must reach the target too
+    table_share: Any  # the training table's rows over an epoch's; they differ only for a stream
     stalled: Any = False  # a search sets it when no step lowers the loss
 
     @abstractmethod
@@ -107,7 +121,7 @@ def train_chunk(runner: Runner, first: Any, last: Any) -> None:
 def _close_epoch(runner: Runner, epoch: Any) -> None:
     before, where = runner.counters, runner.where
     running, epochs = before.status == RUNNING, before.epochs + 1
-    running_loss = before.epoch_loss * before.training_share
+    running_loss = before.epoch_loss * before.training_share * runner.table_share
     sound = runner.weights_are_finite() & (abs(running_loss) < math.inf)
     after = {"epochs": epochs, "running_loss": running_loss}
     status, keep, converged = before.status, sound, running_loss <= before.target_loss

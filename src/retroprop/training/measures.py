@@ -1,5 +1,6 @@
 """A net's loss and score on all the rows of a table."""
 
+from collections.abc import Container
 from contextlib import nullcontext, suppress
 from functools import cache, partial
 from typing import NamedTuple
@@ -16,8 +17,9 @@ from retroprop.training import step
 from retroprop.training.engines.compiled.launching import building
 from retroprop.training.engines.compiled.totals import CompiledTotals
 from retroprop.training.engines.eager import summed
+from retroprop.training.examples import Examples, OwnExamples
 from retroprop.training.perceptron import ties
-from retroprop.training.problem import Examples, Problem
+from retroprop.training.problem import Problem
 from retroprop.training.replay import TOLERANCE, gap_beyond_rounding, like_the_whole, livelier
 from retroprop.training.state import State
 
@@ -37,9 +39,10 @@ class Scoring(NamedTuple):
     takes_logits: bool = False
 
     @classmethod
-    def of(cls, problem: Problem) -> "Scoring | None":
+    def of(cls, problem: Problem, own: Examples | None = None) -> "Scoring | None":
         """None under a user's loss function whose targets may mean anything."""
-        output, y, loss = problem.step, problem.training.y.cpu().numpy(), problem.config.loss
+        output, loss = problem.step, problem.config.loss
+        y = (own.y.flatten(0, 1) if own else problem.training.y).cpu().numpy()
         if isinstance(loss, Objective) and not loss.compares_entries:
             return (
                 cls((0.0, 1.0), True)
@@ -67,46 +70,50 @@ class Scoring(NamedTuple):
             right = (a > (0 if self.takes_logits else sum(self.coding) / 2)) == (y == self.coding[1])
         return right.to(a.dtype).reshape(len(a), -1).amin(-1, keepdim=True)
 
-    def score(self, totals: np.ndarray, y: Tensor, row_weights: Tensor | None) -> np.ndarray:
+    def score(self, totals: np.ndarray, examples: Examples, row_weights: Tensor | None) -> np.ndarray:
         """From each member's totals of `terms`."""
-        counted = np.ones((1, len(y)), bool) if row_weights is None else (row_weights >= 0).cpu().numpy()
+        counted = np.ones((1, examples.rows), bool) if row_weights is None else (row_weights >= 0).cpu().numpy()
         if self.coding is not None:
             return totals[:, 0] / counted.sum(1)
-        spreads = np.broadcast_to(
-            _spreads(y.cpu().numpy().astype(np.float64).reshape(len(y), -1), counted), totals.shape
-        )
+        y = examples.y.cpu().numpy().astype(np.float64)
+        if isinstance(examples, OwnExamples):
+            spreads = _spreads(y.reshape(len(y), examples.rows, -1), counted)
+        else:  # most members share their rows
+            spread = cache(lambda mask: _spreads(y.reshape(1, len(y), -1), np.frombuffer(mask, bool)[None])[0])
+            spreads = np.broadcast_to([spread(mask.tobytes()) for mask in counted], totals.shape)
         varies = spreads > 0  # an output whose target never changes has no R²
         with np.errstate(all="ignore"):
             return np.where(varies, 1 - totals / spreads, 0).sum(1) / varies.sum(1)
 
 
 def _spreads(y: np.ndarray, counted: np.ndarray) -> np.ndarray:
-    """[members, outputs]: the summed squares of each member's targets about their mean. Most members share rows."""
-
-    @cache
-    def spread(mask: bytes) -> np.ndarray:
-        own = y[np.frombuffer(mask, bool)]
-        return np.where(np.ptp(own, 0) > 0, own.var(0) * len(own), 0)
-
-    return np.array([spread(mask.tobytes()) for mask in counted])
+    """[members, outputs]: the summed squares of each member's counted targets about their mean."""
+    mask = counted[..., None]
+    varies = y.max(1, where=mask, initial=-np.inf) > y.min(1, where=mask, initial=np.inf)
+    return np.where(varies, y.var(1, where=mask) * mask.sum(1), 0)
 
 
 def measure(
-    problem: Problem, engine: str, state: State, weights: Tensor, scoring: Scoring | None = None
+    problem: Problem,
+    engine: str,
+    state: State,
+    weights: Tensor,
+    scoring: Scoring | None = None,
+    tables: Container[str] = ("training", "validation"),
 ) -> dict[str, np.ndarray]:
     """For each member with these weights: "loss", its score, and the same with "validation_" before them."""
     problem, counters, found = problem.for_measuring, state.counters, {}
-    tables = {"": (problem.training, state.row_weights, counters.training_share)}
-    if problem.validation:
-        tables["validation_"] = (problem.validation, state.validation_weights, counters.validation_share)
-    for prefix, (examples, row_weights, share) in tables.items():
+    for table, (examples, row_weights) in problem.tables(state).items():
+        if table not in tables:
+            continue
+        prefix, share = "" if table == "training" else "validation_", getattr(counters, f"{table}_share")
         totals = _totals(problem, engine, scoring, weights, examples, row_weights)
         for member, alone in ties.by_own_modules(problem, weights, examples.x):
             own = None if row_weights is None else row_weights[member, None]
             totals[member] = _totals(alone, "eager", scoring, weights[member, None], examples, own)[0]
         found[f"{prefix}loss"] = totals[:, 0] * share
         if scoring:
-            found[prefix + scoring.name] = scoring.score(totals[:, 1:], examples.y, row_weights)
+            found[prefix + scoring.name] = scoring.score(totals[:, 1:], examples, row_weights)
     return found
 
 
@@ -125,9 +132,9 @@ def _totals(
         return summed(problem, lambda *given: step.flat(function(*given)), weights, examples, row_weights).numpy()
 
     def trial_gap() -> float:
-        members, count = min(len(weights), 3), like_the_whole(problem, len(examples.x), _TRIAL_ROWS)
+        members, count = min(len(weights), 3), like_the_whole(problem, examples.rows, _TRIAL_ROWS)
         rows = (
-            Examples(*(part[:count] for part in examples)),
+            examples.of(slice(members)).at(slice(count)),
             None if row_weights is None else row_weights[:members, :count],
         )
         moved = livelier(problem, weights[:members])
@@ -144,7 +151,10 @@ def _totals(
                     problem, function, scoring, engine == "cuda", row_weights is not None, examples
                 )
                 compiled.program.require_agreement(trial_gap, TOLERANCE[problem.dtype])
-            return compiled(weights, examples, row_weights)
+            if not compiled.plan.schedule.team:
+                return compiled(weights, examples, row_weights)
+            own = [None] * len(weights) if row_weights is None else row_weights.split(1)  # a team serves one net
+            return np.concatenate([compiled(w, examples, r) for w, r in zip(weights.split(1), own, strict=True)])
     with building if problem.module and problem.population else nullcontext():  # the blocks share that module
         return in_eager_torch(weights, examples, row_weights)
 

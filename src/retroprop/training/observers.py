@@ -70,6 +70,7 @@ def _run(trainers: Sequence[Trainer], observers: Sequence[Observer], halt: threa
     epoch = max(trainer.first_epoch for trainer in trainers)
     while not halt.is_set() and (running := [trainer for trainer in trainers if trainer.running]):
         pauses = [(epoch // observer.every + 1) * observer.every for observer in observers if observer.every]
+        pauses += [epoch + 1] * (len(trainers) > 1 and trainers[0].problem.reads_rows)  # they share each pass
         epoch = min([*pauses, trainers[0].last_epoch])
         for trainer in running:
             while trainer.running and trainer.run.epochs < epoch and not halt.is_set():

@@ -31,7 +31,7 @@ def own_code(problem: Problem) -> str:
         found.append(
             _probe(problem, update, [rule.step], *[(problem.weight_count,)] * (2 + rule.memory), *[()] * count)
         )
-    return " ".join(found)
+    return " ".join(found + ([problem.stream.fingerprint()] if problem.stream and problem.draws_rows else []))
 
 
 def _of_formulas(problem: Problem) -> list[str]:

@@ -10,22 +10,20 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from retroprop.compiler.layout import ceil_div
 from retroprop.formulas.losses import Objective
 from retroprop.formulas.step import Step
 from retroprop.formulas.updates import UpdateRule
 from retroprop.networks.architecture import Architecture
 from retroprop.networks.inspection import Network
 from retroprop.training.by_layer import ByLayer
+from retroprop.training.examples import Examples
 from retroprop.training.state import MASKED, Counters, State
+from retroprop.training.streams.base import Stream
 
 if TYPE_CHECKING:
     from retroprop.training.config import Config
     from retroprop.training.engines.base import Engine
-
-
-class Examples(NamedTuple):
-    x: Tensor  # [rows, inputs], or any [rows, …] for a module that runs its own forward
-    y: Tensor  # [rows, outputs], likewise
 
 
 class Data(NamedTuple):
@@ -35,6 +33,13 @@ class Data(NamedTuple):
     validation: Examples | None = None
     row_weights: Tensor | None = None
     held_out: Tensor | None = None  # True where a training row serves a member for validation instead
+    own_training: Examples | None = None  # a table for each member; `training` is then the first
+    own_validation: Examples | None = None
+    stream: Stream | None = None  # `training` is then a sample of its rows
+
+    @property
+    def epoch_rows(self) -> int:
+        return self.stream.epoch_rows if self.stream else self.training.rows
 
     @property
     def validates(self) -> bool:
@@ -77,6 +82,7 @@ class Problem:
     measure_every: int = 0  # epochs between measurements of the training loss, or 0 for none
     module: Network | None = None  # set if only the module's own forward can compute the net
     names: tuple[str, ...] = ()  # of the parameters and buffers, if they are not an MLP's
+    stream: Stream | None = None
 
     @classmethod
     def of(cls, architecture: Architecture | None, config: "Config", data: Data, **more: object) -> "Problem":
@@ -87,8 +93,10 @@ class Problem:
                 f"{config.loss!r} gives one number for a whole batch, so rows cannot be weighted or masked; "
                 "use a named loss or an rp.Loss"
             )
+        if data.stream and (data.row_weights is not None or data.held_out is not None):
+            raise ValueError("rows that come from a stream cannot be weighted or masked; give x and y")
         validation = data.training if data.held_out is not None else data.validation
-        problem = cls(architecture, config, data.training, validation, **more)  # type: ignore[arg-type]
+        problem = cls(architecture, config, data.training, validation, stream=data.stream, **more)  # type: ignore[arg-type]
         if isinstance(config.rule, Search):
             config.rule.check(problem)
         if not config.follows_gradient:
@@ -129,16 +137,47 @@ class Problem:
     @property
     def whole_batches(self) -> bool:
         """Whether a user's code must get each batch whole, since it may mix the rows or count them."""
-        return bool(self.module or self.config.learning_rule)
+        return bool(self.module or self.config.learning_rule or (self.draws_rows and self.batch_rows > 1))
 
     @cached_property
     def for_measuring(self) -> "Problem":
         """Without what only training needs."""
-        return replace(self, config=replace(self.config, learning_rule=None)) if self.config.learning_rule else self
+        if not (self.config.learning_rule or self.stream):
+            return self
+        return replace(self, config=replace(self.config, learning_rule=None, batch_size=self.batch_rows), stream=None)
 
     @property
     def rows(self) -> int:
-        return self.training.x.shape[0]
+        """In an epoch."""
+        return self.stream.epoch_rows if self.stream else self.training.rows
+
+    @cached_property
+    def batches_per_epoch(self) -> int:
+        return ceil_div(self.rows, self.batch_rows)
+
+    @property
+    def update_count(self) -> int:
+        return self.config.epochs * self.batches_per_epoch if self.config.updates is None else self.config.updates
+
+    @property
+    def draws_rows(self) -> bool:
+        return bool(self.stream and self.stream.is_drawn)
+
+    @property
+    def reads_rows(self) -> bool:
+        """Whether Python reads each epoch's rows anew."""
+        return bool(self.stream and not self.stream.is_drawn)
+
+    def at_update(self, update: int) -> "Problem":
+        """With the sample of a source that drifts as it is then."""
+        return replace(self, training=self.stream.sample(update)) if self.stream and self.stream.drifts else self
+
+    def tables(self, state: State) -> dict[str, tuple[Examples, Tensor | None]]:
+        """These members' "training" and "validation" rows, with their weights."""
+        found = {"training": (state.own_training or self.training, state.row_weights)}
+        if self.validation:
+            found["validation"] = (state.own_validation or self.validation, state.validation_weights)
+        return found
 
     @cached_property
     def batch_rows(self) -> int:
@@ -210,7 +249,7 @@ class Problem:
         """Each of the settings, and of the seeds, is one number or one for each member."""
         members, like = len(weights), self.like.detach()
         row_weights, validation_weights = data.row_weights, None
-        training_rows, validation_total = self.rows, len(self.validation.x) if self.validation else 1
+        training_rows, validation_total = self.training.rows, len(self.validation.x) if self.validation else 1
         if data.held_out is not None:
             row_weights = torch.ones(1, self.rows, dtype=torch.float64) if row_weights is None else row_weights
             shares = (row_weights / row_weights.amax(-1, keepdim=True)).to(like.dtype)
@@ -231,6 +270,8 @@ class Problem:
             table,
             np.full(members, shuffle_seeds, np.int64),
             *(None if part is None else part.expand(members, -1) for part in (row_weights, validation_weights)),
+            data.own_training,
+            data.own_training if data.held_out is not None else data.own_validation,
         )
 
 

@@ -1,5 +1,6 @@
 """Replays a few real updates on an engine and in eager torch, from one state, and measures the gap."""
 
+import copy
 import math
 import threading
 from collections.abc import Callable, Iterator, Sequence
@@ -17,7 +18,7 @@ from retroprop.networks.preserving import preserved
 from retroprop.training.engines.base import Engine
 from retroprop.training.engines.eager import EagerEngine
 from retroprop.training.loop import Loop
-from retroprop.training.problem import Examples, Problem
+from retroprop.training.problem import Problem
 from retroprop.training.state import RUNNING, State
 from retroprop.training.threads import torch_on_this_thread
 
@@ -135,7 +136,8 @@ def _nudged_problem(problem: Problem, nudge: Nudge) -> Problem:
 def _sample(problem: Problem, state: State) -> tuple[np.ndarray, np.ndarray]:
     """Training rows for two batches and a short one, other ones in each epoch; and validation rows."""
     draw, batch = np.random.default_rng(int(state.counters.epochs[0])), _batch_rows(problem)
-    rows = draw.choice(problem.rows, like_the_whole(problem, problem.rows, 2 * batch + batch // 2 + 1), replace=False)
+    table_rows = problem.training.rows
+    rows = draw.choice(table_rows, like_the_whole(problem, table_rows, 2 * batch + batch // 2 + 1), replace=False)
     if state.row_weights is not None and (heaviest := int(state.row_weights[0].argmax())) not in rows:
         rows[0] = heaviest  # or there might be no update at all
     return rows, np.arange(
@@ -161,7 +163,13 @@ def _restarted(state: State, rows: np.ndarray, validation_rows: np.ndarray) -> S
     """A copy for these rows, at the start of an epoch, that nothing stops early."""
     row_weights = None if state.row_weights is None else state.row_weights[:, rows]
     validation_weights = None if state.validation_weights is None else state.validation_weights[:, validation_rows]
-    start = replace(state, row_weights=row_weights, validation_weights=validation_weights).take(np.arange(len(state)))
+    start = replace(
+        state,
+        row_weights=row_weights,
+        validation_weights=validation_weights,
+        own_training=state.own_training and state.own_training.at(rows),
+        own_validation=state.own_validation and state.own_validation.at(validation_rows),
+    ).take(np.arange(len(state)))
     fresh = {"status": RUNNING, "target_loss": -math.inf, "patience": math.inf, "keeps_best": 0, "epoch_loss": 0}
     for name, value in fresh.items():
         getattr(start.counters, name)[:] = value
@@ -169,12 +177,15 @@ def _restarted(state: State, rows: np.ndarray, validation_rows: np.ndarray) -> S
 
 
 def _on_rows(problem: Problem, rows: np.ndarray, validation_rows: np.ndarray) -> Problem:
-    batch_size = _batch_rows(problem)
+    batch_size, stream = _batch_rows(problem), copy.copy(problem.stream) if problem.draws_rows else None
+    if stream:
+        stream.epoch_rows, stream.drifts = 3 * batch_size, False
     return replace(
         problem,
         config=replace(problem.config, schedule=None, batch_size=batch_size, shuffle=problem.shuffles),
-        training=Examples(*(part[rows] for part in problem.training)),
-        validation=problem.validation and Examples(*(part[validation_rows] for part in problem.validation)),
+        training=problem.training.at(rows),
+        stream=stream,
+        validation=problem.validation and problem.validation.at(validation_rows),
         measure_every=int(problem.measures),
     )
 

@@ -15,7 +15,7 @@ from retroprop.training.state import State
 def digest(examples: Examples | None) -> int:
     if not examples:
         return 0
-    x, y = (part.cpu().numpy() for part in examples)
+    x, y = (part.cpu().contiguous().numpy() for part in examples)
     return zlib.crc32(x.data, zlib.crc32(y.data))
 
 

@@ -10,6 +10,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from retroprop.training.config import Config
+from retroprop.training.records.history import History
 from retroprop.training.state import State
 
 
@@ -22,6 +23,7 @@ class Checkpoint(NamedTuple):
     watched_digest: int  # tells whether the best loss so far was on the same rows
     row_weights: Tensor | None = None  # as they were given
     training_digest: int = 0  # of the rows that those weights are for
+    steps: int = 0  # the batches so far, which `at` counts
 
 
 @dataclass(eq=False, repr=False)
@@ -46,6 +48,7 @@ class Run:
     compile_seconds: float = 0.0  # to build, or load, the engine
     notes: list[str] = field(default_factory=list)
     audit: dict[int, float] = field(default_factory=dict)  # by epoch, the gap between the engine's updates and torch's
+    history: History = field(default_factory=History)  # what `record=` asked for
     log_dir: Path | None = None
     checkpoint: Checkpoint | None = None
     # The net's losses by name or, while it trains, a function that measures them.
@@ -102,7 +105,8 @@ class Run:
             if self.measured or not self.epochs
             else f"a running loss of {self.losses[-1]:.4g}"
         )
-        return f"{verb} after {self.epochs:,} epochs, at {loss}.{best}"
+        length = f"{self.epochs:,} epochs" if self.recipe.updates is None else f"{self.updates:,} updates"
+        return f"{verb} after {length}, at {loss}.{best}"
 
     def __repr__(self) -> str:
         return f"<Run, {self.recipe.method} way, {self.engine} engine: {self.message}>"

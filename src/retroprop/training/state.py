@@ -5,7 +5,10 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from torch import Tensor
+
+from retroprop.training.examples import Examples
 
 RUNNING, CONVERGED, STOPPED, DIVERGED = 0.0, 1.0, 2.0, 3.0
 STATUS_NAMES = ("finished", "converged", "stopped", "diverged")
@@ -50,6 +53,8 @@ class State:
     shuffle_seeds: np.ndarray  # [members]
     row_weights: Tensor | None = None  # [members, rows]
     validation_weights: Tensor | None = None  # [members, validation rows]
+    own_training: Examples | None = None  # a table for each member
+    own_validation: Examples | None = None
 
     def __len__(self) -> int:
         return len(self.table)
@@ -75,6 +80,12 @@ class State:
         """The sum is quicker, but finite weights can overflow it."""
         return math.isfinite(self.weights.sum()) or bool(self.weights.isfinite().all())
 
+    @property
+    def numbers_for_rows(self) -> int:
+        """How many each member holds for its tables."""
+        parts = (self.row_weights, self.validation_weights, *(self.own_training or ()), *(self.own_validation or ()))
+        return sum(part[0].numel() for part in parts if part is not None)
+
     def status_at(self, losses: np.ndarray) -> np.ndarray:
         """How the members ended, given their final nets' losses. With a target, "converged" means that it is met."""
         counters = self.counters
@@ -86,7 +97,10 @@ class State:
     def take(self, members: Any) -> "State":
         """A copy of these members."""
         index = np.asarray(members)
-        return replace(self, **{name: part[index] for name, part in vars(self).items() if part is not None})
+        parts = {name: part for name, part in vars(self).items() if part is not None}
+        return replace(
+            self, **{name: p.of(index) if isinstance(p, Examples) else p[index] for name, p in parts.items()}
+        )
 
     def put(self, members: Any, source: "State") -> None:
         for name in ("weights", "optimizer_state", "kept", "table"):
@@ -97,7 +111,21 @@ class State:
         spare = -len(self) % multiple
         return self.take(np.minimum(np.arange(len(self) + spare), len(self) - 1)) if spare else self
 
+    def end_inside_an_epoch(self) -> None:
+        """No epoch's end has looked at the last updates, so this does."""
+        counters = self.counters
+        sound = self.weights.isfinite().all(1).cpu().numpy() & np.isfinite(counters.epoch_loss)
+        counters.status[(counters.status == RUNNING) & ~sound] = DIVERGED
+
     def final_weights(self) -> Tensor:
-        """What one net's run leaves: the kept weights, or an interrupted epoch's if they are sound."""
-        goes_on = self.table[0, COLUMN.status] == RUNNING and not self.has_best[0]
-        return self.weights[0] if goes_on and self.is_finite else self.kept[0]
+        """What the runs leave: the kept weights, or those inside an epoch if they are sound."""
+        goes_on = (self.counters.status == RUNNING) & ~self.has_best
+        if goes_on.all() and self.is_finite:
+            return self.weights
+        goes_on = torch.from_numpy(goes_on).to(self.weights.device) & self.weights.isfinite().all(1)
+        return torch.where(goes_on[:, None], self.weights, self.kept) if goes_on.any() else self.kept
+
+    def as_recorded(self) -> Tensor:
+        """A member that has stopped stays as its run left it, and one that diverged is NaN."""
+        status = torch.from_numpy(self.counters.status).to(self.weights.device)[:, None]
+        return torch.where(status == RUNNING, self.weights, self.kept.masked_fill(status == DIVERGED, math.nan))

@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Callable
 from contextlib import nullcontext
 from dataclasses import replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -16,6 +16,7 @@ from retroprop.formulas.losses import Objective
 from retroprop.networks.inspection import Network
 from retroprop.training import resuming
 from retroprop.training.config import Config
+from retroprop.training.course import Course
 from retroprop.training.engines.base import HISTORY
 from retroprop.training.engines.choice import choose_engine
 from retroprop.training.loop import Loop
@@ -23,6 +24,7 @@ from retroprop.training.measures import NO_FINITE_VALIDATION_LOSS, Scoring, meas
 from retroprop.training.perceptron.separability import question_of
 from retroprop.training.perceptron.ties import reopen_near_ties
 from retroprop.training.problem import Data, Problem, Search
+from retroprop.training.records.recording import Recording
 from retroprop.training.run import Checkpoint, Run
 from retroprop.training.state import DIVERGED, RUNNING, STATUS_NAMES, State
 from retroprop.training.threads import TORCH_GRAIN, torch_on_this_thread
@@ -36,36 +38,51 @@ class Digests(NamedTuple):
 
 
 class Trainer:
-    """`read_data` checks the user's rows. It runs again after a callback, which may have changed them."""
+    """read_data(network, updates so far) checks the user's rows. It runs again after each callback."""
 
     def __init__(
-        self, network: Network, config: Config, read_data: Callable[[Network], Data], earlier: Run | None = None
+        self,
+        network: Network,
+        config: Config,
+        read_data: Callable[[Network, int], Data],
+        earlier: Run | None = None,
+        record: Any = None,
+        at: Any = None,
     ) -> None:
         """Checks everything, and changes nothing."""
-        self.config, self._read_data = config, read_data
+        done, first_epoch = (resuming.checkpoint_of(earlier).steps, earlier.epochs) if earlier else (0, 0)
+        self.course, self._read_data = Course(done, first_epoch=first_epoch), read_data
         self.measure_every = 0
         self.keeps_previous = False  # whether each pause also keeps the state of one epoch before, as `previous`
         self.previous: State | None = None
         self.loop: Loop | None = None
         self._stop_requested = False
-        data = read_data(network)
+        data = read_data(network, done)
+        self.config = config = config.spanning(data.epoch_rows, first_epoch)
         self._earlier_row_weights = resuming.earlier_row_weights(earlier, data) if earlier else None
         self.set_up(network, self._with_row_weights(data))
         if not self.state.is_finite:
             raise ValueError("the net's own weights hold NaN or infinity; start from a new net")
         self.run = run = Run(network.module, config, measured=self.measure)
-        self.history, self._batch = np.empty((0, len(HISTORY))), 0
+        self.curves, self._batch = np.empty((0, len(HISTORY))), 0
         if earlier:
             resuming.check_rate_goes_on(config, earlier.epochs)
             self._batch = resuming.take_over(earlier, self.problem, self.state, self.digests.watched)
             run.updates, run.seconds, run.audit = earlier.updates, earlier.seconds, dict(earlier.audit)
             curves = (earlier.losses, earlier.training_losses, earlier.validation_losses)
-            self._record(np.column_stack([np.full(earlier.epochs, math.nan) if c is None else c for c in curves]))
+            self._extend_curves(
+                np.column_stack([np.full(earlier.epochs, math.nan) if c is None else c for c in curves])
+            )
         self.first_epoch, self.last_epoch = run.epochs, run.epochs + config.epochs
+        end = done + self.problem.update_count - self._batch * (config.updates is None)
+        if config.updates is not None:  # a run that begins inside an epoch may touch one more
+            self.course.last, self.last_epoch = end, self.last_epoch + bool(self._batch)
+        run.history = earlier.history if earlier else run.history
+        self.recording = Recording(self, record, at, max(end, done))
 
     def data_for(self, network: Network) -> Data:
         """The user's rows as they are now."""
-        return self._with_row_weights(self._read_data(network))
+        return self._with_row_weights(self._read_data(network, self.course.done))
 
     def _with_row_weights(self, data: Data) -> Data:
         """A copy of the given weights, or the earlier run's. Weights that are all 1 are none."""
@@ -97,7 +114,8 @@ class Trainer:
         # Beside a validation curve, the training curve must be measured as that one is.
         self.problem = replace(self.problem, measure_every=1 if self.data.validates else self.measure_every)
         engine, note = choose_engine(self.problem, self.state)
-        self.loop, run.engine = Loop(engine, self.state, run.epochs, self._batch), engine.name
+        self.loop, run.engine = Loop(engine, self.state, run.epochs, self._batch, self.course), engine.name
+        self.recording.start()
         run.compile_seconds += time.perf_counter() - started
         if note and note not in run.notes:
             self.note(note)
@@ -106,7 +124,7 @@ class Trainer:
         """Goes on from `state`, which has been changed."""
         assert self.loop
         if self.trains:
-            self.loop = Loop(self.loop.engine, self.state, self.run.epochs, self._batch)
+            self.loop = Loop(self.loop.engine, self.state, self.run.epochs, self._batch, self.course)
         self._show(self.state.weights[0])
 
     def note(self, note: str) -> None:
@@ -116,7 +134,7 @@ class Trainer:
     @property
     def running(self) -> bool:
         has_epochs_left = self.loop is not None and self.loop.running and self.loop.epoch < self.last_epoch
-        return has_epochs_left and self.trains and not self._stop_requested
+        return has_epochs_left and not self.course.is_over and self.trains and not self._stop_requested
 
     def request_stop(self) -> None:
         self._stop_requested = True
@@ -131,7 +149,9 @@ class Trainer:
             self.previous = loop.state()
         loop.advance_to(epoch, halt, tick)
         self.state, self._batch = loop.state(), loop.batch if loop.running else 0
-        self._record(*loop.history)
+        if self.course.is_over and self._batch:
+            self.state.end_inside_an_epoch()
+        self._extend_curves(*loop.history)
         loop.history.clear()
         counters = self.state.counters
         run.updates, run.seconds = int(counters.updates[0]), run.seconds + loop.seconds
@@ -141,6 +161,7 @@ class Trainer:
 
     def show(self) -> None:
         state = self.state
+        self.recording.publish()
         self._show((state.kept if state.counters.status[0] == DIVERGED else state.weights)[0])
 
     def _show(self, weights: Tensor) -> None:
@@ -154,6 +175,7 @@ class Trainer:
             self.digests.watched,
             self.data.row_weights,
             self.digests.weighted,
+            self.course.done,
         )
 
     def measure(self, scoring: Scoring | None = None) -> dict[str, float]:
@@ -161,15 +183,15 @@ class Trainer:
         return self._measured(self.network.read(), scoring)
 
     def _measured(self, weights: Tensor, scoring: Scoring | None = None) -> dict[str, float]:
-        found = measure(self.problem, self.run.engine, self.state, weights[None], scoring)
+        found = measure(self.problem.at_update(self.course.done), self.run.engine, self.state, weights[None], scoring)
         return {name: float(values[0]) for name, values in found.items()}
 
     def finish(self) -> None:
         """Gives the net its final weights, however the run ended."""
         run, counters = self.run, self.state.counters
-        self._show(self.state.final_weights())
+        self._show(self.state.final_weights()[0])
         run.measured = {"loss": math.nan}  # in case that measuring fails, as it may after an error
-        if counters.status[0] != RUNNING or run.epochs == self.last_epoch:
+        if counters.status[0] != RUNNING or run.epochs == self.last_epoch or self.course.is_over:
             run.status = STATUS_NAMES[int(counters.status[0])]
         else:
             run.status = "stopped" if self._stop_requested or not self.trains else "interrupted"
@@ -178,6 +200,7 @@ class Trainer:
     def conclude(self) -> None:
         """Measures the net that the run leaves."""
         run = self.run
+        self.recording.finish()
         run.measured = self._measured(self.shown)
         if run.status in ("finished", "converged") and self.config.target_loss is not None:
             run.status = STATUS_NAMES[int(self.state.status_at(np.array([run.loss]))[0])]
@@ -188,15 +211,15 @@ class Trainer:
         if never_watched and run.status in ("stopped", "finished"):
             raise ValueError(NO_FINITE_VALIDATION_LOSS)
 
-    def _record(self, *parts: np.ndarray) -> None:
+    def _extend_curves(self, *parts: np.ndarray) -> None:
         done = self.run.epochs
         needed = done + sum(map(len, parts))
-        if needed > len(self.history):  # room to spare, so that a callback in every epoch copies nothing
+        if needed > len(self.curves):  # room to spare, so that a callback in every epoch copies nothing
             room = max(needed, min(16 * needed, done + self.config.epochs))
-            earlier, self.history = self.history[:done], np.empty((room, len(HISTORY)))
-            self.history[:done] = earlier
+            earlier, self.curves = self.curves[:done], np.empty((room, len(HISTORY)))
+            self.curves[:done] = earlier
         if parts:
-            np.concatenate(parts, out=self.history[done:needed])
-        self.run.losses = self.history[:needed, 0]
+            np.concatenate(parts, out=self.curves[done:needed])
+        self.run.losses = self.curves[:needed, 0]
         if self.data.validates:
-            self.run.training_losses, self.run.validation_losses = self.history[:needed, 1:].T
+            self.run.training_losses, self.run.validation_losses = self.curves[:needed, 1:].T

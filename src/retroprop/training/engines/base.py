@@ -4,10 +4,13 @@ from abc import ABC, abstractmethod
 from typing import NamedTuple
 
 import numpy as np
+from torch import Tensor
 
 from retroprop.training.epochs import Batching
+from retroprop.training.examples import Examples
 from retroprop.training.problem import Problem
 from retroprop.training.state import State
+from retroprop.training.streams.base import Batches
 
 HISTORY = ("running_loss", "training_loss", "validation_loss")
 
@@ -20,6 +23,8 @@ class Chunk(NamedTuple):
     order: np.ndarray  # [members, epochs, rows]; one member or one epoch may stand for all
     rate_factors: np.ndarray  # [epochs]
     measured: np.ndarray  # [epochs]: 1 where the training loss must be measured, and else 0
+    batches: Batches | None = None  # the rows of the chunk's one epoch, if Python reads them
+    sample: Examples | None = None  # in place of the problem's, if its source drifts
 
 
 class Engine(ABC):
@@ -47,6 +52,10 @@ class Engine(ABC):
     @abstractmethod
     def counter(self, name: str) -> np.ndarray:
         """One of each member's counters, perhaps followed by padding."""
+
+    @abstractmethod
+    def copy_of_weights(self) -> Tensor:
+        """[members, weights], perhaps followed by padding."""
 
     @abstractmethod
     def store(self) -> State:

@@ -37,12 +37,11 @@ def choose_engine(problem: Problem, state: State) -> Choice:
         return Choice(EagerEngine(problem))
     requested = problem.config.engine
     try:
-        _check_compilable(problem)
+        _check_compilable(problem, state)
         with building, _naming_own_formulas(problem):
-            weighted = (part is not None for part in (state.row_weights, state.validation_weights))
-            engine = CompiledEngine(problem, training_plan(problem, requested == "cuda", *weighted))
+            engine = CompiledEngine(problem, training_plan(problem, requested == "cuda", state))
             engine.program.require_agreement(lambda: trial_gap(engine, state), TOLERANCE[problem.dtype])
-        return Choice(engine)
+        return Choice(engine, problem.stream and problem.stream.note)
     except NotCompilable as reason:
         if requested:
             raise ValueError(f"engine={requested!r} cannot run this: {reason}") from reason
@@ -56,9 +55,11 @@ def wants_compiling(problem: Problem) -> bool:
     return requested not in ("matrix", "eager") if requested else by_default
 
 
-def _check_compilable(problem: Problem) -> None:
+def _check_compilable(problem: Problem, state: State) -> None:
+    if problem.stream and not problem.stream.is_even:
+        raise NotCompilable("the loader's batches differ in size")
     if problem.module:
-        _check_module(problem, problem.module)
+        _check_module(problem, problem.module, state)
     if problem.config.engine != "cuda":
         if problem.device.type != "cpu":
             raise NotCompilable(f"it runs on a CPU, and the net is on {problem.device}")
@@ -72,7 +73,7 @@ def _check_compilable(problem: Problem) -> None:
         raise NotCompilable("it needs numba-cuda, which retroprop's 'cuda' extra installs")
 
 
-def _check_module(problem: Problem, network: Network) -> None:
+def _check_module(problem: Problem, network: Network, state: State) -> None:
     if hook := next(network.hooks(), None):
         raise NotCompilable(f"compiled code cannot honour {hook}")
     for name, part in network.module.named_modules():
@@ -80,7 +81,7 @@ def _check_module(problem: Problem, network: Network) -> None:
             raise NotCompilable(f"compiled code cannot move the running statistics of the batch norm {name!r}")
     if network.shares_memory:
         raise NotCompilable("compiled code cannot honour parameters that share memory")
-    for table in (*problem.training, *(problem.validation or ())):
+    for table in (part for examples, _ in problem.tables(state).values() for part in examples):
         if not table.is_floating_point() and table.long().abs().max() >= 2 / torch.finfo(problem.dtype).eps:
             raise NotCompilable(
                 f"compiled code holds the rows as {problem.dtype}, which would round their whole numbers"

@@ -6,6 +6,7 @@ It is the reference for the compiled engine, and it serves other devices and wha
 import math
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import nullcontext
+from functools import partial
 from operator import itemgetter
 from typing import Any
 
@@ -22,7 +23,8 @@ from retroprop.networks.preserving import in_eval_mode
 from retroprop.training import step
 from retroprop.training.engines.base import HISTORY, Chunk, Engine
 from retroprop.training.epochs import Batching, Runner, train_chunk
-from retroprop.training.problem import Examples, Problem
+from retroprop.training.examples import Examples, OwnExamples
+from retroprop.training.problem import Problem
 from retroprop.training.state import State
 
 _VALUES_AT_ONCE = 2**21  # neuron outputs of one member, which bounds the memory that a long batch takes
@@ -59,24 +61,27 @@ def summed(
     alone, size = len(weights) == 1, rows_at_once(problem)
     if problem.module and not alone:
         own = [None] * len(weights) if row_weights is None else row_weights.split(1)
-        return torch.cat(
-            [summed(problem, function, w, examples, r) for w, r in zip(weights.split(1), own, strict=True)]
-        )
+        return torch.cat([summed(problem, function, weights[k, None], examples.of(k), r) for k, r in enumerate(own)])
     if problem.module:
         problem.module.write(weights[0])
     parameters = unflatten(weights[0] if alone else weights, problem.shapes)
+    examples = examples.of(0) if alone else examples
     total: Any = 0.0
     with in_eval_mode(problem.module.module) if problem.module else nullcontext(), torch.no_grad():
-        for first in range(0, len(examples.x), size):
-            x, y = (part[first : first + size] for part in examples)
+        for first in range(0, examples.rows, size):
+            rows = examples.at(slice(first, first + size))
             shares = None if row_weights is None else row_weights[0 if alone else slice(None), first : first + size]
 
-            def of_one(
-                parameters: list[Tensor], shares: Tensor | None, _: Tensor, x: Tensor = x, y: Tensor = y
-            ) -> Tensor:
+            def of_one(parameters: list[Tensor], shares: Tensor | None, _: Tensor, x: Tensor, y: Tensor) -> Tensor:
                 return function(step.evaluate(problem, parameters, x, y, shares), y, shares)
 
-            total = total + (of_one if alone else for_each_member(of_one))(parameters, shares, weights).cpu().double()
+            if alone:
+                found = of_one(parameters, shares, weights, *rows)
+            elif isinstance(rows, OwnExamples):
+                found = for_each_member(of_one)(parameters, shares, weights, *rows)
+            else:
+                found = for_each_member(partial(of_one, x=rows.x, y=rows.y))(parameters, shares, weights)
+            total = total + found.cpu().double()
     return total[None] if alone else total
 
 
@@ -109,10 +114,15 @@ class EagerEngine(Engine, Runner):
         drawn = draw_feedback(
             self.problem.config.feedback, self.problem.architecture, state.shuffle_seeds, self.weights
         )
+        self.tables = self.problem.tables(state)
+        self._rows = self.tables["training"][0].of(self._members)
+        self._seeds = torch.from_numpy(state.noise_seeds).to(self.problem.device)[self._members]
         self.feedback = [matrices[self._members] for matrices in drawn]
 
     def advance(self, chunk: Chunk) -> np.ndarray:
         self._chunk, self._history = chunk, list[list[float]]()
+        self._rows = chunk.batches.examples if chunk.batches else self._rows
+        self.table_share = self.problem.training.rows / (self._rows.rows if chunk.batches else self.problem.rows)
         with torch.no_grad():
             train_chunk(self, chunk.first, chunk.last)
         return np.array(self._history).reshape(-1, len(HISTORY))
@@ -120,23 +130,31 @@ class EagerEngine(Engine, Runner):
     def counter(self, name: str) -> np.ndarray:
         return getattr(self.counters, name)
 
+    def copy_of_weights(self) -> Tensor:
+        return self.state.weights.clone()
+
     def store(self) -> State:
         return self.state.take(np.arange(len(self.state)))
 
     def train(self, epoch: int, first: int, last: int) -> None:
         problem, counters, size = self.problem, self.counters, self.batching.batch_rows
-        orders = self._chunk.order[:, epoch % self._chunk.order.shape[1], first * size : last * size]
-        order = torch.from_numpy(orders.astype(np.int64)).to(problem.device).expand(len(self.state), -1)
+        uneven = self._chunk.batches and self._chunk.batches.sizes
+        sizes, span = size, slice(first * size, last * size)
+        if uneven:
+            sizes, span = uneven[first:last], slice(sum(uneven[:first]), sum(uneven[:last]))
+        orders = np.arange(span.stop)[None] if uneven else self._chunk.order[:, epoch % self._chunk.order.shape[1]]
+        order = torch.from_numpy(orders[:, span].astype(np.int64)).to(problem.device).expand(len(self.state), -1)
         rates = counters.lr * self._chunk.rate_factors[epoch]
         numbers = np.stack([rates, counters.momentum, counters.weight_decay], -1)
         lr, momentum, weight_decay = self.weights.new_tensor(numbers)[self._members].unbind(-1)
         # A float32 cannot count every update of a long run.
         updates = torch.from_numpy(counters.updates.astype(np.int64)).to(problem.device)[self._members]
-        seed, losses = torch.from_numpy(self.state.noise_seeds).to(problem.device)[self._members], []
-        for rows in order[self._members].split(size, -1):
+        losses = []
+        for rows in order[self._members].split(sizes, -1):
             weights = None if self.state.row_weights is None else self.state.row_weights[self._members].gather(-1, rows)
             settings = Settings(lr, momentum, weight_decay, (updates + 1).to(problem.dtype))
-            loss, made = self.train_batch(rows, weights, settings, (seed, (updates + 1).int()))
+            noise = self._seeds, (updates + 1).int()
+            loss, made = self.train_batch(self._draw(noise) if problem.draws_rows else rows, weights, settings, noise)
             updates = updates + made
             losses.append(loss)
         counters.updates[:] = updates.cpu().numpy()
@@ -148,15 +166,8 @@ class EagerEngine(Engine, Runner):
         self, rows: Tensor, row_weights: Tensor | None, settings: Settings, noise: Noise
     ) -> tuple[Tensor, Any]:
         """Returns the batch's summed loss, and the number of updates that it made."""
-        problem, gradient, loss = self.problem, 0, 0
-        if problem.module:
-            problem.module.write(self.weights)
-        for x, y, weights in self.micro_batches(rows, row_weights):
-            x = x if weights is None or problem.module else step.without_idle_rows(x, weights)
-            part, part_loss, moves = step.gradient(
-                problem, self.parameters, x, y, weights, noise, self.feedback, False, self._each
-            )
-            gradient, loss = gradient + part, loss + part_loss  # type: ignore[assignment]
+        problem = self.problem
+        gradient, loss, moves = self._gradient(rows, row_weights, noise)
         count, live = rows.shape[-1], None
         if row_weights is not None:
             count, live = (row_weights >= 0).sum(-1, keepdim=True), (row_weights > 0).any(-1)  # type: ignore[assignment]
@@ -172,10 +183,40 @@ class EagerEngine(Engine, Runner):
             old.copy_(new)
         return loss, 1 if live is None else live  # type: ignore[return-value]
 
+    def _draw(self, noise: Noise) -> Tensor:
+        """Makes the source's next batch the table, and returns the numbers of its rows."""
+        stream, size = self.problem.stream, self.problem.batch_rows
+        assert stream
+        drawn = [stream.draw(size, own) for own in zip(*(part.reshape(-1) for part in noise), strict=True)]
+        self._rows = OwnExamples(*map(torch.stack, zip(*drawn, strict=True))).of(self._members)
+        return torch.arange(size, device=self.problem.device).expand(len(drawn), -1)[self._members]
+
+    def _gradient(self, rows: Tensor, row_weights: Tensor | None, noise: Noise) -> step.Gradient:
+        problem, total = self.problem, None
+        if problem.module:
+            problem.module.write(self.weights)
+        for x, y, weights in self.micro_batches(rows, row_weights):
+            x = x if weights is None or problem.module else step.without_idle_rows(x, weights)
+            part = step.gradient(problem, self.parameters, x, y, weights, noise, self.feedback, False, self._each)
+            total = part if total is None else part._replace(flat=total.flat + part.flat, loss=total.loss + part.loss)
+        assert total
+        return total
+
+    def gradient_on_all_rows(self) -> Tensor:
+        """Of the mean loss. Each part of the rows gets noise of its own."""
+        problem, row_weights, total = self.problem, self.state.row_weights, 0
+        rows = torch.arange(self._rows.rows, device=problem.device).expand(len(self.state), -1)[self._members]
+        for number, own in enumerate(rows.split(rows_at_once(problem), -1)):
+            weights = None if row_weights is None else row_weights[self._members].gather(-1, own)
+            total += self._gradient(own, weights, (self._seeds, torch.full_like(self._seeds, -number))).flat  # type: ignore[assignment]
+        return total * self.weights.new_tensor(self.counters.training_share)[self._members, None]
+
     def micro_batches(self, rows: Tensor, row_weights: Tensor | None, size: int = 0) -> Iterator[tuple]:
-        (x, y), size = self.problem.training, size or rows_at_once(self.problem)
+        (x, y), size = self._rows, size or rows_at_once(self.problem)
+        is_own = isinstance(self._rows, OwnExamples)
+        members = (torch.arange(len(x), device=x.device)[:, None],) if is_own else ()
         for first in range(0, rows.shape[-1], size):
-            own = rows[..., first : first + size]
+            own = (*members, rows[..., first : first + size])
             yield x[own], y[own], None if row_weights is None else row_weights[..., first : first + size]
 
     def loop(self, start: int, stop: int) -> Iterable[int]:
@@ -195,15 +236,15 @@ class EagerEngine(Engine, Runner):
         return self._chunk.measured[epoch] > 0
 
     def training_loss(self, wanted: np.ndarray) -> Any:
-        return self.loss_on(self.problem.training, self.state.row_weights) if wanted.any() else math.nan
+        examples, row_weights = self.tables["training"]
+        return self.loss_on(self._chunk.sample or examples, row_weights) if wanted.any() else math.nan
 
     def validation_loss(self) -> np.ndarray:
-        assert self.problem.validation
-        return self.loss_on(self.problem.validation, self.state.validation_weights)
+        return self.loss_on(*self.tables["validation"])
 
     def loss_on(self, examples: Examples, row_weights: Tensor | None, weights: Tensor | None = None) -> np.ndarray:
         weights = self.state.weights if weights is None else weights
-        return summed(self.problem, lambda found, *_: found.loss, weights, examples, row_weights).numpy()
+        return summed(self.problem.for_measuring, lambda found, *_: found.loss, weights, examples, row_weights).numpy()
 
     def weights_are_finite(self) -> np.ndarray:
         return self.state.weights.isfinite().all(-1).cpu().numpy()

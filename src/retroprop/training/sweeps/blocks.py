@@ -1,26 +1,36 @@
 """One block of a sweep: the unit of work that goes to a thread or to a cluster's worker."""
 
+import math
 import threading
+from collections import deque
 from contextlib import nullcontext
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from retroprop.networks.building import build
 from retroprop.networks.initialisation import Init, starting_weights
+from retroprop.networks.preserving import copy_of
+from retroprop.training.course import Course
 from retroprop.training.engines.base import Engine
 from retroprop.training.engines.choice import choose_engine
+from retroprop.training.engines.compiled.launching import building
 from retroprop.training.loop import Loop
 from retroprop.training.measures import NO_FINITE_VALIDATION_LOSS, Scoring, measure
 from retroprop.training.perceptron.ties import reopen_near_ties
 from retroprop.training.problem import Data, Problem
+from retroprop.training.records.recorder import Recorder
+from retroprop.training.records.request import Request
 from retroprop.training.state import DIVERGED, RUNNING, STATUS_NAMES, STOPPED, Counters, State
-from retroprop.training.sweeps.building import own_generator
+from retroprop.training.sweeps.building import Factory, own_generator
+from retroprop.training.sweeps.continuing import Earlier, progress_of
 from retroprop.training.threads import torch_on_this_thread
 
 STATUSES = (*STATUS_NAMES, "interrupted")
+HISTORY = "history."  # before a record's name, among an outcome's arrays
 
 
 class Halt(threading.Event):
@@ -37,6 +47,7 @@ class Outcome(NamedTuple):
     curves: np.ndarray  # [the members that have one, curve epochs]: the running loss
     engine: str = ""
     note: str = ""
+    arrays: dict[str, np.ndarray] = {}  # noqa: RUF012 - [members, …]: the records, and what it takes to go on
 
     @property
     def complete(self) -> bool:
@@ -51,6 +62,19 @@ class Start(NamedTuple):
     frozen: Tensor | None  # [weights]: the frozen parameters' values, and NaN for the others
 
 
+class Place(NamedTuple):
+    """Where a setting's members stand."""
+
+    epoch: int = 0
+    batch: int = 0
+    updates: int = 0
+
+    def after(self, problem: Problem) -> "Place":
+        count = problem.update_count - self.batch * (problem.config.updates is None and problem.config.epochs > 0)
+        epochs, batch = divmod(self.batch + count, problem.batches_per_epoch)
+        return Place(self.epoch + epochs, batch, self.updates + count)
+
+
 @dataclass
 class Block:
     members: np.ndarray
@@ -63,6 +87,10 @@ class Block:
     has_curve: np.ndarray
     scoring: Scoring | None
     stream: Tensor | None = None  # the state of torch's generator, for a lone module that may draw from it
+    place: Place = Place()  # noqa: RUF009
+    earlier: Earlier | None = None
+    request: Request | None = None
+    factory: Factory | None = None
 
     def train(self, halt: Halt) -> Outcome:
         if self.stream is None:
@@ -74,45 +102,76 @@ class Block:
     def _train(self, halt: Halt) -> Outcome:
         problem = self.problem
         curves = np.full((int(self.has_curve.sum()), len(self.curve_epochs)), np.nan, np.float32)
+        if self.earlier:
+            curves[:, : self.earlier.curves.shape[1]] = self.earlier.curves
         on_one_thread = problem.population and problem.device.type == "cpu"  # so that blocks train beside each other
         with torch.inference_mode(False), torch_on_this_thread() if on_one_thread else nullcontext():
             state = self.starting_state()
             if halt.is_set():
-                return self._outcome(state, curves, "")
+                return self._outcome(state, curves, "", self.place.after(problem) == self.place)
             engine, note = choose_engine(problem, state)
-            loop = Loop(engine, state)
-            pauses = self.curve_epochs if len(curves) else self.curve_epochs[-1:]
-            for point, epoch in enumerate(pauses.tolist()):
-                loop.advance_to(epoch, halt)
-                if len(curves) and not halt.is_set():
+            (epoch, batch, done), end = self.place, self.place.after(problem)
+            course, recorder = Course(done, end.updates, epoch), self.recorder(engine.name, state)
+            if recorder:
+                course.moments, course.record = deque(recorder.request.moments.tolist()), recorder.take
+            loop, known = Loop(engine, state, epoch, batch, course), self.earlier.curves.shape[1] if self.earlier else 0
+            for point in range(known, curves.shape[1] if len(curves) else 0):
+                loop.advance_to(int(self.curve_epochs[point]), halt)
+                if not halt.is_set():
                     with np.errstate(over="ignore"):
                         curves[:, point] = loop.counter("running_loss")[self.has_curve]
+            loop.advance_to(end.epoch + 1, halt)
             self._train_past_near_ties(engine, state := loop.state(), halt)
-            outcome = self._outcome(state, curves, engine.name)
+            outcome = self._outcome(state, curves, engine.name, course.is_over or not halt.is_set())
+            if recorder:
+                last = state.as_recorded()
+                last[torch.from_numpy(outcome.columns["status"] == STATUSES.index("interrupted"))] = math.nan
+                outcome.arrays.update({HISTORY + name: values for name, values in recorder.filled_with(last).items()})
         return outcome._replace(note=note or outcome.note)
+
+    def recorder(self, engine: str, state: State) -> Recorder | None:
+        def net() -> nn.Module:
+            if self.problem.module:
+                with building:  # the blocks share that module
+                    return copy_of(self.problem.module.module)
+            if self.factory:
+                with building:
+                    return self.factory(int(self.start.seeds[0]))
+            return build(self.problem.layers, state.weights[0], int(self.start.seeds[0]))
+
+        return self.request and Recorder(self.request, self.problem, engine, state, self.scoring, net)
 
     def starting_state(self) -> State:
         seeds, init, scales, given, frozen = self.start
+        given = torch.from_numpy(self.earlier.weights) if self.earlier else given
         if given is None:
             given = starting_weights(self.problem.layers, seeds, init, scales)
             given = given if frozen is None else torch.where(frozen.isnan(), given, frozen)
         weights = given.expand(len(self.members), -1).to(self.problem.device, self.problem.dtype, copy=True)
-        return self.problem.starting_state(weights, self.data, self.settings, self.shuffle_seeds)
+        state = self.problem.starting_state(weights, self.data, self.settings, self.shuffle_seeds)
+        if self.earlier:
+            self.earlier.carry_into(state, self.place.epoch)
+        return state
 
     def _train_past_near_ties(self, engine: Engine, state: State, halt: Halt) -> None:
         while len(reopened := reopen_near_ties(self.problem, state)):
             epochs = state.counters.epochs[reopened].astype(int)
             for epoch in np.unique(epochs).tolist():
-                loop = Loop(engine, state.take(members := reopened[epochs == epoch]), epoch)
-                loop.advance_to(int(self.curve_epochs[-1]), halt)
+                end = self.place.after(self.problem)
+                course = Course(last=(end.epoch - epoch) * self.problem.batches_per_epoch + end.batch)
+                loop = Loop(engine, state.take(members := reopened[epochs == epoch]), epoch, 0, course)
+                loop.advance_to(end.epoch + 1, halt)
                 state.put(members, loop.state())
 
-    def _outcome(self, state: State, curves: np.ndarray, engine: str) -> Outcome:
-        counters, note = state.counters, ""
-        cut_short = (counters.status == RUNNING) & (counters.epochs < self.curve_epochs[-1])
+    def _outcome(self, state: State, curves: np.ndarray, engine: str, has_ended: bool) -> Outcome:
+        counters, note, end, weights = state.counters, "", self.place.after(self.problem), state.kept
+        if has_ended and end.batch:
+            state.end_inside_an_epoch()
+            weights = state.final_weights()
+        cut_short = (counters.status == RUNNING) & ((counters.epochs < end.epoch) | bool(end.batch and not has_ended))
         columns = {"epochs": counters.epochs.astype(np.int64), "loss": np.full(len(state), np.nan)}
         if not cut_short.all():
-            measured = measure(self.problem, engine, state, state.kept, self.scoring)
+            measured = measure(self.problem.at_update(end.updates), engine, state, weights, self.scoring)
             columns |= {name: np.where(cut_short, np.nan, values) for name, values in measured.items()}
         status = state.status_at(columns["loss"])
         if self.data.validates:
@@ -122,4 +181,5 @@ class Block:
                 status[unwatched] = DIVERGED
                 note = f"for some members, which count as diverged, {NO_FINITE_VALIDATION_LOSS}"
         columns["status"] = np.where(cut_short, STATUSES.index("interrupted"), status).astype(np.int8)
-        return Outcome(self.members, state.kept.cpu().contiguous().numpy(), columns, curves, engine, note)
+        arrays = progress_of(state, self.problem.config.keeps_best)
+        return Outcome(self.members, weights.cpu().contiguous().numpy(), columns, curves, engine, note, arrays)

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 
 from retroprop import checksummed
+from retroprop.compiler.fingerprint import describe
 from retroprop.files import write_atomically
 from retroprop.formulas.catalogue import name_of
 from retroprop.formulas.schedules import rate_factors
@@ -66,7 +67,8 @@ class BlockFolder:
         if header.get("fingerprint") != self._fingerprint:
             raise ValueError(f"{str(path)!r} belongs to another sweep")
         members, weights, curves = (arrays.pop(name) for name in _ARRAYS)
-        return Outcome(members, weights, arrays, curves, header["engine"], header["note"])
+        more = {name: arrays.pop(f"array.{k}") for k, name in enumerate(header.get("arrays", ()))}
+        return Outcome(members, weights, arrays, curves, header["engine"], header["note"], more)
 
     def _read_older(self, path: Path, seen: np.ndarray) -> Outcome:
         return version_1.read_block(path, self.grid, seen)
@@ -74,7 +76,9 @@ class BlockFolder:
     def save(self, outcome: Outcome) -> None:
         name = f"block-{self._fingerprint[:8]}-{outcome.members[0]}-{outcome.members[-1]}.safetensors"
         header = {"kind": "block", "fingerprint": self._fingerprint, "engine": outcome.engine, "note": outcome.note}
-        checksummed.write(self.path / name, header, outcome.columns | {key: getattr(outcome, key) for key in _ARRAYS})
+        arrays = {key: getattr(outcome, key) for key in _ARRAYS}
+        arrays |= {f"array.{k}": np.ascontiguousarray(values) for k, values in enumerate(outcome.arrays.values())}
+        checksummed.write(self.path / name, header | {"arrays": list(outcome.arrays)}, outcome.columns | arrays)
 
 
 def _manifest(folder: Path) -> dict[str, Any]:
@@ -109,7 +113,7 @@ def _fingerprint(grid: Grid) -> str:
             for name, value in chosen.items()
             if name not in (*names, *_HASHED_OTHERWISE) and value != getattr(Config, name, None)
         ]
-    for problem, config, _, origin in grid.kinds:
+    for problem, config, _, origin, _ in grid.kinds:
         dense = problem.architecture.layers if problem.architecture else ()
         sizes = problem.architecture.sizes if problem.architecture else ()
         layers = [(*sizes, *problem.trainable), *(layer.has_bias for layer in dense)]
@@ -118,10 +122,21 @@ def _fingerprint(grid: Grid) -> str:
         facts.append((layers, formula_names, problem.step, problem.device.type, own_code(problem)))
         arrays += [
             origin.frozen if origin.starts is None else origin.starts,
-            rate_factors(config.schedule, range(config.epochs if config.schedule else 0)).astype(np.float32),
+            rate_factors(
+                config.schedule, range(int(grid.curve_epochs[-1]) + bool(config.updates) if config.schedule else 0)
+            ).astype(np.float32),
         ]
         if callable(origin.init):
             arrays.append(starting_weights(problem.layers, grid.replicates.seeds[:1], origin.init))
+        own = grid.own_rows.get(problem)
+        arrays += [*(own.own_training or ()), *(own.own_validation or ())] if own else []
+        arrays += problem.training if problem.stream else ()
+    if grid.request:
+        facts.append((grid.request.names, {name: describe(f) for name, f in grid.request.functions.items()}))
+        arrays.append(grid.request.moments)
+    for members in grid.members_of_kinds() if grid.earlier else ():
+        earlier = grid.earlier(members, np.zeros(len(members), bool))  # type: ignore[misc]
+        arrays += [earlier.weights, *earlier.progress.values()]
     return _digest(facts, arrays)
 
 

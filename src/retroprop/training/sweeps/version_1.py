@@ -32,7 +32,7 @@ def facts(grid: Grid) -> tuple[list[Any], list[Any]]:
     found: list[Any] = [(grid.settings[0].origin.init, replicates.size)]
     arrays = [replicates.seeds, replicates.starts, replicates.row_weights, replicates.held_out]
     arrays += [*grid.data.training, *(grid.data.validation or ())]
-    for _, config, labels, _ in grid.settings:
+    for _, config, labels, *_ in grid.settings:
         labels = {
             key: re.sub(r" #\d+$", "", value) if isinstance(value, str) else value for key, value in labels.items()
         }

@@ -1,8 +1,10 @@
 """The compiled engine's host: it lays a population out for the kernel, and feeds it chunks."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
+from torch import Tensor
 
 from retroprop.backprop.feedback import draw_feedback
 from retroprop.training.engines.base import HISTORY, Chunk, Engine
@@ -10,8 +12,10 @@ from retroprop.training.engines.compiled.launching import Launcher, Program, as_
 from retroprop.training.engines.compiled.plan import Plan
 from retroprop.training.engines.compiled.program import ARRAYS, INTEGERS, write_training
 from retroprop.training.epochs import Batching
+from retroprop.training.examples import Examples
 from retroprop.training.problem import Problem
 from retroprop.training.state import COLUMN, State
+from retroprop.training.streams.base import Batches
 
 
 class CompiledEngine(Engine):
@@ -31,34 +35,44 @@ class CompiledEngine(Engine):
     def load(self, state: State) -> None:
         problem, launch = self.problem, self._launch
         self._state = state = state.padded(self.lanes)
+        self._batches: Batches | None = None
         feedback = draw_feedback(problem.config.feedback, problem.architecture, state.shuffle_seeds, state.weights)
         self._arguments = arguments = self.batching._asdict() | {
             "state": launch.packed([state.weights, *state.optimizer_state.unbind(1), state.kept], feedback),
             "counters": launch.contiguous_lanes(state.table),
-            "noise_seeds": launch.contiguous_lanes(state.noise_seeds) if self.plan.schedule.fixed_rows else None,
+            "noise_seeds": launch.contiguous_lanes(state.noise_seeds) if self.plan.schedule.has_noise else None,
             "blocks": len(state) // self.lanes,
             "records_history": int(not problem.population),
         }
-        tables = {
-            "training": (problem.training, state.row_weights),
-            "validation": (problem.validation, state.validation_weights),
-        }
-        for name, (examples, weights) in tables.items():
-            x, y = (as_lines(table, problem.dtype) for table in examples or problem.training)
-            arguments |= {f"{name}_x": x, f"{name}_y": y, f"{name}_rows": x.shape[0]}
+        arguments["validation_rows"] = 0
+        for name, (examples, weights) in problem.tables(state).items():
+            arguments |= self._rows(name, examples)
             arguments[f"{name}_weights"] = None if weights is None else launch.contiguous_lanes(weights)
+        arguments |= {f"batches_{part}": arguments[f"training_{part}"] for part in ("x", "y", "rows", "weights")}
+
+    def _rows(self, name: str, examples: Examples) -> dict[str, Any]:
+        x, y = (as_lines(table, self.problem.dtype) for table in examples)
+        return {f"{name}_x": x, f"{name}_y": y, f"{name}_rows": examples.rows}
 
     def advance(self, chunk: Chunk) -> np.ndarray:
+        if chunk.batches and chunk.batches is not self._batches:
+            self._batches = chunk.batches
+            self._arguments |= self._rows("batches", chunk.batches.examples)
+        if chunk.sample:
+            self._arguments |= self._rows("training", chunk.sample)
         records = not self.problem.population
         epochs_before = int(self.counter("epochs")[0]) if records else 0
         history = np.empty((len(chunk.rate_factors) if records else 1, len(HISTORY)))
         members, epochs, rows = chunk.order.shape
         strides = {"order_member_stride": epochs * rows * (members > 1), "order_epoch_stride": rows * (epochs > 1)}
-        self._launch(self._arguments | chunk._asdict() | strides | {"history": history})
+        self._launch(chunk._asdict() | self._arguments | strides | {"history": history})
         return history[: int(self.counter("epochs")[0]) - epochs_before if records else 0]
 
     def counter(self, name: str) -> np.ndarray:
         return on_host(self._arguments["counters"])[:, getattr(COLUMN, name)].ravel()
+
+    def copy_of_weights(self) -> Tensor:
+        return self._launch.unpacked(self._arguments["state"], 1)[:, 0]
 
     def store(self) -> State:
         members = len(self._state)

@@ -15,6 +15,7 @@ from retroprop.training.engines.compiled.plan import ROW_WEIGHTS, Plan, Variant,
 
 _ROWS_AHEAD = 4  # how early a shuffled row is asked of the memory
 _COLUMNS_AT_ONCE = 8
+_DRAWN = "drawn"
 _LINES_AHEAD = 32  # of a long row; from there on, the hardware follows by itself
 
 
@@ -116,10 +117,16 @@ class Feeder:
         self.rows, self.online, self.lanes, self.keeps_weightless = rows, rows == 1, block.lanes, keeps_weightless
         self.keeps_all, self.team = block.schedule.fixed_rows, block.team
         self.own_orders = own_orders and machine.lanes > 1
-        self.prefetches = not (block.schedule.cuda or self.own_orders)
+        self.own_tables = table in block.schedule.own_tables
+        # Whether each lane has rows of its own.
+        self.apart = (own_orders or self.own_tables or table == _DRAWN) and machine.lanes > 1
+        self.prefetches = not (block.schedule.cuda or self.apart)
+        table = "batches" if table == _DRAWN else table
         self.table_rows, tiling = machine.integer(f"{table}_rows"), block.schedule.tiling
         self.sizes = dict(zip((X, Y), block.plan.row_sizes, strict=True))
         self.sources = {name: machine.array(f"{table}_{name.text}", machine.real) for name in self.sizes}
+        for name, size in self.sizes.items() if self.own_tables else ():
+            self.sources[name] = self.sources[name].after(block.number * machine.lanes * self.table_rows * size)
         self.weights = (
             machine.members_array(f"{table}_weights", machine.real, block.number, self.table_rows) if weighted else None
         )
@@ -127,7 +134,7 @@ class Feeder:
         for name, size in (self.sizes | ({ROW_WEIGHTS: 1} if weighted else {})).items():
             layout, lanes = (
                 block.plan.table_layout(rows, size),
-                self.lanes if self.own_orders or name == ROW_WEIGHTS else 1,
+                self.lanes if self.apart or name == ROW_WEIGHTS else 1,
             )
             is_shared = shared and (rows == ROWS or layout.along_rows)
             spare = tiling.width * (self.keeps_all and not layout.along_rows)  # a slice may read past the end
@@ -167,12 +174,11 @@ class Feeder:
             return self._gather_along_rows()
         for slot in [0] if self.online else machine.loop(*slots):
             picked, target = self._picked.load(slot), slot - moved_by
-            if self.own_orders:
-                self._transpose(self._rows(picked), target, 1)
-                continue
-            for name in self.sizes:
+            if self.apart:
+                self._transpose(self._rows_of_lanes(picked), target, 1)
+            for name in () if self.apart else self.sizes:
                 self._copy(name, Index.of(picked), target)
-            if self.weights is not None:
+            if self.weights is not None and not self.own_orders:
                 self._store(ROW_WEIGHTS, target, 0, self.weights.load(picked))
             if not self.online and self.prefetches:
                 self._prefetch(self._picked.load(smaller(slot + _ROWS_AHEAD, slots.last - 1)))
@@ -217,6 +223,14 @@ class Feeder:
             for lane in self.machine.own_lanes()
         ]
 
+    def _rows_of_lanes(self, picked: Value) -> list[Index]:
+        """Counted from the start of the block's first table."""
+        lanes = self.machine.own_lanes()
+        rows = self._rows(picked) if self.own_orders else [Index.of(picked)] * len(lanes)
+        if not self.own_tables:
+            return rows
+        return [row + Index.of(self.table_rows * lane) for row, lane in zip(rows, lanes, strict=True)]
+
     def _offset(self, name: Name, layout: Layout, slot: Any, column: Any) -> Index:
         return layout.offset([Index.of(slot)] * (not self.online) + [Index.of(column)] * (self.sizes.get(name, 1) > 1))
 
@@ -240,3 +254,17 @@ class Feeder:
         for k in range(0, min(self.sizes[X], _LINES_AHEAD * line), line):
             self.machine.prefetch(self.sources[X], Index.of(row) * self.sizes[X] + k)
         self.machine.prefetch(self.sources[Y], Index.of(row) * self.sizes[Y])
+
+
+class Drawer(Feeder):
+    """Fills the same buffers from a source's graph, which reads the seed and the update's number in `noise`."""
+
+    def __init__(self, block: Block, rows: int, noise: dict[Name, Buffer]) -> None:
+        super().__init__(block, _DRAWN, False, rows, shared=False)
+        self._draw = block.routine(Variant("draw", rows), noise | self.buffers, None)
+
+    def pick(self, positions: Span, order: Array | None = None) -> Picked:
+        return Picked(self.rows, self.rows, self.rows)
+
+    def gather(self, slots: Span, moved_by: Any = 0) -> None:
+        self._draw.run(Span(0, self.rows))

@@ -36,23 +36,28 @@ from retroprop.training.engines.compiled.plan import (
     choose_schedule,
     fitted_plan,
 )
+from retroprop.training.examples import Examples, OwnExamples
 from retroprop.training.own_code import own_code
-from retroprop.training.problem import Examples, Problem
+from retroprop.training.problem import Problem
+from retroprop.training.state import State
 
 _MOST_PLANS = 128
 _plans: OrderedDict[Hashable, Plan] = OrderedDict()
 _own_code: WeakKeyDictionary[Problem, str] = WeakKeyDictionary()  # a sweep's blocks share their problem
 
 
-def training_plan(problem: Problem, cuda: bool, weighted: bool, validation_weighted: bool) -> Plan:
-    schedule = choose_schedule(problem, problem.batch_rows, cuda, weighted)._replace(
+def training_plan(problem: Problem, cuda: bool, state: State) -> Plan:
+    own_tables = [name for name, (table, _) in problem.tables(state).items() if isinstance(table, OwnExamples)]
+    schedule = choose_schedule(problem, problem.batch_rows, cuda, state.row_weights is not None)._replace(
+        draws=problem.draws_rows,
+        own_tables=(*own_tables, "batches") if "training" in own_tables else (),
         own_orders=problem.own_orders and problem.shuffles,
         validates=problem.validation is not None,
-        validation_weighted=validation_weighted,
+        validation_weighted=state.validation_weights is not None,
         measures=problem.measures,
         confirms_target=problem.config.confirms_target,
     )
-    sizes = [row_counts(problem, table) for table in (problem.training, problem.validation) if table]
+    sizes = [row_counts(problem, rows) for rows in (problem.rows, *(t.rows for t, _ in problem.tables(state).values()))]
     config = problem.config
     rates = problem.by_layer("lr") if isinstance(config.lr, ByLayer) else []
     key = (schedule, config.method, config.rule, config.feedback, config.clip_norm, *problem.penalties, *rates, *sizes)
@@ -72,11 +77,11 @@ def remembered(problem: Problem, key: Hashable, make: Callable[[], Plan]) -> Pla
     return plan
 
 
-def row_counts(problem: Problem, table: Examples) -> tuple[int, ...]:
+def row_counts(problem: Problem, rows: int) -> tuple[int, ...]:
     """A user's code may mix a batch's rows or count them, so it is traced for each size of batch that it meets."""
     if not problem.whole_batches:
         return (ROWS,)
-    whole, rest = divmod(table.x.shape[0], problem.batch_rows)
+    whole, rest = divmod(rows, problem.batch_rows)
     return (problem.batch_rows,) * bool(whole) + (rest,) * bool(rest)
 
 
@@ -139,7 +144,7 @@ class Graphs:
                     step.evaluate(problem, self.parts(given, "weights"), x, y, row_weights, simple=True), y, row_weights
                 )
 
-        for rows in row_counts(problem, table):
+        for rows in row_counts(problem, table.rows):
             self.add(label, function, self.section("weights"), rows, weighted)
 
 
@@ -159,13 +164,20 @@ class _TrainingGraphs(Graphs):
             for_gradient = self.section("weights") | self.section("partial") | {OPENS: ((), torch.bool)}
             self.add("gradient", self._accumulate, for_gradient | self.feedback, ROWS, schedule.weighted)
             self.add("update", self._update_from_partials, for_update, None, False)
-        for rows in () if self.partials else (1,) if schedule.online else row_counts(problem, problem.training):
+        for rows in () if self.partials else (1,) if schedule.online else row_counts(problem, problem.rows):
             self.add("step", self._step, for_update | self.feedback, rows, schedule.weighted)
+        if schedule.draws:
+            self.add("draw", self._draw, dict.fromkeys(NOISE, ((), torch.int32)), problem.batch_rows, False)
         if schedule.measures:
             self.add_sums("training loss", problem.training, schedule.weighted, _loss)
         if problem.validation:
             self.add_sums("validation loss", problem.validation, schedule.validation_weighted, _loss)
         return fitted_plan(problem, schedule, self.graphs, (*self.state, "kept", *self.partials))
+
+    def _draw(self, given: dict[Name, Tensor]) -> dict[Name, Tensor]:
+        assert self.problem.stream
+        drawn = self.problem.stream.draw(rows := self.problem.batch_rows, (given[NOISE[0]], given[NOISE[1]]))
+        return {name: table.reshape(rows, -1) for name, table in zip((X, Y), drawn, strict=True)}
 
     def _gradient(self, given: dict[Name, Tensor]) -> step.Gradient:
         (x, y, row_weights), problem = self.rows(given), self.problem

@@ -153,7 +153,7 @@ class Launcher:
 
 def as_lines(table: Tensor, dtype: torch.dtype) -> Tensor:
     """A kernel reads whole numbers as floats."""
-    return table if table.dtype == dtype else table.to(dtype)
+    return (table if table.dtype == dtype else table.to(dtype)).contiguous()
 
 
 def indexable(table: Any) -> Any:

@@ -65,12 +65,18 @@ class Schedule(NamedTuple):
     validation_weighted: bool = False
     measures: bool = False
     confirms_target: bool = True
+    draws: bool = False  # whether a graph draws each batch
+    own_tables: tuple[str, ...] = ()  # the tables of which each member has its own
     fixed_rows: bool = False  # whether each graph is for one size of batch, as a module's are
 
     @property
     def partials(self) -> int:
         """How many partial gradients it keeps."""
         return self.parts or int(self.accumulates)
+
+    @property
+    def has_noise(self) -> bool:
+        return self.fixed_rows or self.draws
 
     @property
     def masks_lanes(self) -> bool:
@@ -227,5 +233,9 @@ def fitted_plan(problem: Problem, schedule: Schedule, graphs: dict[Variant, Grap
         more = next((more for more in (4, 2) if more * size <= LANES_BYTES), 1)
         return plan_for(_module_tiling(problem, more * lanes))
     is_long = placement.total_cost >= MODULE_TEAM_WORK and problem.batch_rows >= 2 * schedule.tiling.width
-    team = is_long and not problem.population and all(plan.placement(own).rows_stay_apart for own in graphs)
+    team = (
+        is_long
+        and not (problem.population or schedule.draws)
+        and all(plan.placement(own).rows_stay_apart for own in graphs)
+    )
     return replace(plan, schedule=plan.schedule._replace(team=team))

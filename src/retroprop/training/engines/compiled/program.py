@@ -10,18 +10,18 @@ from retroprop.compiler.routine import Routine
 from retroprop.compiler.tiles import Span
 from retroprop.compiler.values import Array, Index, Machine, Value, Variable, where
 from retroprop.training.engines.base import HISTORY
-from retroprop.training.engines.compiled.feeding import Block, Feeder
+from retroprop.training.engines.compiled.feeding import Block, Drawer, Feeder
 from retroprop.training.engines.compiled.plan import LIVE, LOSS, NOISE, OPENS, SETTINGS, SHARE, Plan, Variant
 from retroprop.training.epochs import Batching, MicroBatch, Runner, train_chunk
 from retroprop.training.state import COLUMN, Counters
 
 ARRAYS = (
     *("state", "counters", "history", "order", "rate_factors", "measured", "noise_seeds"),
-    *(f"{table}_{part}" for table in ("training", "validation") for part in ("x", "y", "weights")),
+    *(f"{table}_{part}" for table in ("batches", "training", "validation") for part in ("x", "y", "weights")),
 )
 INTEGERS = (
     *("blocks", *Batching._fields, "first", "last", "order_member_stride", "order_epoch_stride"),
-    *("training_rows", "validation_rows", "records_history"),
+    *("batches_rows", "training_rows", "validation_rows", "records_history"),
 )
 
 
@@ -41,6 +41,7 @@ class _KernelRunner(Runner):
         self.validates, self.measures = schedule.validates, schedule.measures
         self.confirms_target = schedule.confirms_target
         self.batching = Batching(*map(machine.integer, Batching._fields))
+        self.table_share = machine.integer("training_rows").to("float64") / self.batching.rows.to("float64")
         if not schedule.accumulates:  # what is known now costs no division later
             size = 1 if schedule.online else self.batching.batch_rows
             self.batching = self.batching._replace(batch_rows=size, micro_rows=size, per_batch=1)
@@ -56,7 +57,7 @@ class _KernelRunner(Runner):
         self._scalars |= {SHARE: block.scalar(machine.real, block.lanes if schedule.accumulates else lanes_apart)}
         self._scalars |= {LIVE: block.scalar("int32", block.lanes), OPENS: block.scalar("int32", 1)}
         self._scalars |= {name: block.scalar("int32", block.lanes) for name in NOISE}
-        if schedule.fixed_rows:
+        if schedule.has_noise:
             self._scalars[NOISE[0]].array.store(
                 0, machine.members_array("noise_seeds", "int32", block.number, 1).load(0)
             )
@@ -99,13 +100,11 @@ class _KernelRunner(Runner):
             buffers |= block.parameters(section)
         shared, steps = bool(block.team) and not schedule.parts, []
         for variant in block.plan.variants("update" if schedule.partials else "step"):
-            feeder = Feeder(
-                block,
-                "training",
-                schedule.weighted,
-                variant.rows or ROWS,
-                shared=shared,
-                own_orders=schedule.own_orders,
+            rows, orders = variant.rows or ROWS, schedule.own_orders
+            feeder = (
+                Drawer(block, rows, buffers)
+                if schedule.draws
+                else Feeder(block, "batches", schedule.weighted, rows, shared=shared, own_orders=orders)
             )
             steps.append((feeder, block.routine(variant, buffers | feeder.buffers, block.team, schedule.defers)))
         for number in machine.loop(first, last):

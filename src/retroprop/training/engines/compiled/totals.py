@@ -14,7 +14,8 @@ from retroprop.training.engines.compiled.feeding import Block
 from retroprop.training.engines.compiled.graphs import Graphs, remembered, row_counts
 from retroprop.training.engines.compiled.launching import Launcher, Program, as_lines, on_host
 from retroprop.training.engines.compiled.plan import Plan, choose_schedule, fitted_plan
-from retroprop.training.problem import Examples, Problem
+from retroprop.training.examples import Examples, OwnExamples
+from retroprop.training.problem import Problem
 
 _ARRAYS, _INTEGERS = ("state", "totals", "table_x", "table_y", "table_weights"), ("blocks", "table_rows")
 _TEAM_WORK = 2**23  # multiply-adds in all, which repay starting a thread
@@ -29,7 +30,7 @@ class CompiledTotals:
     ) -> None:
         schedule = choose_schedule(
             problem, problem.batch_rows if problem.module else _LONG_BATCH, cuda, weighted
-        )._replace(accumulates=False, parts=0)
+        )._replace(accumulates=False, parts=0, own_tables=("table",) * isinstance(table, OwnExamples))
 
         def named(*given: Any) -> dict[Name, Tensor]:
             return {Name(f"total {k}"): total for k, total in enumerate(function(*given))}
@@ -39,12 +40,15 @@ class CompiledTotals:
             graphs.add_sums("totals", table, weighted, named)
             return fitted_plan(problem, schedule, graphs.graphs, ("weights",))
 
-        self.plan, self.device = remembered(problem, (schedule, key, row_counts(problem, table)), make), problem.device
+        self.plan, self.device = (
+            remembered(problem, (schedule, key, row_counts(problem, table.rows)), make),
+            problem.device,
+        )
         self.program = Program.of(self.plan, _write_totals, _ARRAYS, _INTEGERS)
 
     def __call__(self, weights: Tensor, examples: Examples, row_weights: Tensor | None) -> np.ndarray:
         """[members, the totals laid end to end]"""
-        members, rows = weights.shape[0], examples.x.shape[0]
+        members, rows = weights.shape[0], examples.rows
         is_short = rows * weights.shape[1] < _TEAM_WORK and not self.plan.schedule.fixed_rows
         launch = Launcher(
             self.program, self.plan, self.device, 1 if is_short else min(rows, self.plan.schedule.tiling.rows)
@@ -53,6 +57,7 @@ class CompiledTotals:
         if members % launch.lanes:
             padded = np.minimum(np.arange(blocks * launch.lanes), members - 1)
             weights, row_weights = weights[padded], None if row_weights is None else row_weights[padded]
+            examples = examples.of(padded)
         size = sum(sum(store.shape) or 1 for store in _stores(self.plan))
         totals = launch.contiguous_lanes(np.zeros((blocks * launch.lanes, size)))
         arguments = {"state": launch.packed([weights]), "totals": totals, "blocks": blocks, "table_rows": rows}

@@ -1,0 +1,1 @@
+"""Records: what a run measures along its way."""
