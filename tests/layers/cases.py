@@ -203,6 +203,7 @@ GLUE = {
     "pads": glue(lambda h: F.pad(h, (1, -1, 0, 2), value=0.5)),
     "windows": glue(lambda h: h.unfold(2, 2, 1)),
     "lists of places": glue(lambda h: h[:, [0, 2, 2]] * h.index_select(1, torch.tensor([1, 1, 0]))),
+    "rows of a table": glue(lambda h: h * h[0, 0][(h.argmax(2) - h.argmin(2))][..., None]),
     "gather": glue(lambda h: h.gather(2, h.argmax(2, keepdim=True))),
     "filling a tensor": glue(filled),
     "sum and mean": glue(lambda h: h.sum(1) * h.mean((1, 2))[:, None] + h.mean(-1, keepdim=True).sum(1)),

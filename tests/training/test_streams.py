@@ -132,6 +132,15 @@ def test_a_source_may_give_class_numbers_and_whole_inputs():
     assert run.history["accuracy"][-1] > 0.9 and (run.engine, run.notes) == ("kernel", [])
 
 
+def test_a_mixture_of_gaussians_compiles():
+    def mixture(rows):
+        labels = torch.randint(2, (rows,))
+        return 3 * TEACHER.T[labels] + torch.randn(rows, 5), labels
+
+    run = rp.train(mlp(output="softmax"), mixture, loss="cross_entropy", updates=500, record="accuracy")
+    assert run.history["accuracy"][-1] > 0.95 and not run.notes
+
+
 def test_a_changed_teacher_takes_effect():
     teacher = TEACHER.clone()
 
