@@ -87,7 +87,7 @@ class _Loop:
         if (form := _form(*given)) not in forms:
             _make_room(forms)
             kernel = self._compiled(problem, inspect(net), watch)
-            forms[form] = kernel and _Ready(kernel, watch.weights, given, problem.training)
+            forms[form] = _Ready(kernel, watch.weights, given, problem.training) if kernel else None
         if ready := forms[form]:
             ready.admit(problem.training)
         return (ready and ready(*given, noise, checked=True)) or _in_eager_torch(problem, watch.weights, noise)
@@ -205,7 +205,7 @@ def _gap(kernel: CompiledGradient, problem: Problem, network: Network) -> float:
         _, gradients, loss = _in_eager_torch(problem, unflatten(weights, problem.shapes), noise)
         return [part.numpy() for part in (*gradients, loss)]
 
-    rows = (table.to(problem.dtype) for table in problem.training)
-    gradients, loss, _ = kernel(unflatten(lively, problem.shapes), *rows, noise)
+    x, y = (table.to(problem.dtype) for table in problem.training)
+    gradients, loss, _ = kernel(unflatten(lively, problem.shapes), x, y, noise)
     with preserved(network.module):
         return gap_beyond_rounding([[part.numpy() for part in (*gradients, loss)]], in_eager_torch, problem.dtype)

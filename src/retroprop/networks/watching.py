@@ -42,7 +42,8 @@ class Watch:
         self._cells: list[CellType] = []
         self._scopes: list[dict] = []
         self._names: list[str] = []
-        met = {id(tensor): tensor for tensor in self.weights if tensor.dtype == network.dtype}
+        self._empty += [tensor._backward_hooks for tensor in self.weights if tensor._backward_hooks == {}]
+        met: dict[int, Any] = {id(tensor): tensor for tensor in self.weights if tensor.dtype == network.dtype}
         waiting = [network.module, loss]
         while waiting:
             if id(thing := waiting.pop()) not in met:
@@ -120,8 +121,6 @@ class Watch:
 
 
 def _is_from_a_library(thing: Any) -> bool:
-    if isinstance(thing, ModuleType):
-        home = thing.__name__
-    else:
-        home = thing.__module__ if isinstance(thing, type | FunctionType | BuiltinFunctionType) else None
+    is_code = isinstance(thing, type | FunctionType | BuiltinFunctionType)
+    home = thing.__name__ if isinstance(thing, ModuleType) else thing.__module__ if is_code else None
     return (home or "").partition(".")[0] in _LIBRARIES

@@ -25,7 +25,7 @@ from retroprop.training.engines.compiled.launching import Program
 from retroprop.training.engines.compiled.plan import LOSS, NOISE, Plan, Schedule, choose_schedule, fitted_plan
 from retroprop.training.problem import Problem
 
-_ANY_BATCH = 2**20
+_ANY_BATCH, _ANY = 2**20, (-math.inf, math.inf)
 _STRAYS = Name("strays")
 _OWN_ARRAYS, _CALL_ARRAYS = ("state", "places", "strays"), ("table_x", "table_y", "loss")
 
@@ -50,7 +50,7 @@ class CompiledGradient:
         alone = [{"threads": 1}.get(name, 0) for name in TEAM_ARGUMENTS[:-2]]  # the last two are the workspaces
         fixed = [*alone, *(array.ctypes.data for array in self._arrays), 1]
         self._arguments = np.array(fixed + [0] * len(changing), np.int64)
-        self._set = partial(struct.Struct(f"{len(changing)}q").pack_into, self._arguments, 8 * len(fixed))
+        self._set = partial(struct.Struct(f"{len(changing)}q").pack_into, self._arguments.data, 8 * len(fixed))
         self._lock, self._number = threading.Lock(), problem.like.detach().new_empty(())
 
     def __call__(
@@ -87,9 +87,12 @@ def _plan(problem: Problem, schedule: Schedule) -> Plan:
 def _strays(problem: Problem, x: Tensor, y: Tensor) -> Tensor:
     """It is 0 if all numbers are finite, and all targets are ones that the loss takes and the net can reach."""
     loss, total = problem.config.loss, (x - x).sum() + (y - y).sum()
-    outputs = problem.architecture.output.bounds if problem.architecture else ()
-    for low, high in filter(None, (getattr(loss, "target_bounds", ()), outputs)):
-        total = total + (y.clamp(low, high) - y).abs().sum() if (low, high) != (-math.inf, math.inf) else total
+    ranges = [
+        getattr(loss, "target_bounds", _ANY),
+        problem.architecture.output.bounds if problem.architecture else _ANY,
+    ]
+    for low, high in (own for own in ranges if own != _ANY):
+        total = total + (y.clamp(low, high) - y).abs().sum()
     if classes := getattr(loss, "classes", None):
         total = total + ((y - classes[0]) * (y - classes[1])).abs().sum()
     return total
