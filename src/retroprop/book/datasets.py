@@ -1,4 +1,4 @@
-"""The book's tables, as (x, y) in float64 with one row an example."""
+"""The book's tables and some classic toy problems, as (x, y) in float64 with one row an example."""
 
 from collections.abc import Callable
 from itertools import product
@@ -8,6 +8,9 @@ from typing import NamedTuple
 import numpy as np
 import torch
 from torch import Tensor
+
+from retroprop.networks.initialisation import checked_seed
+from retroprop.training.config import check_count, check_number
 
 Rows = tuple[Tensor, Tensor]
 
@@ -76,6 +79,50 @@ def series_split() -> Split:
     x, y = series()
     place = torch.arange(len(x)) % 5
     return Split(*((x[rows], y[rows]) for rows in (place % 2 == 0, place == 1, place == 3)))
+
+
+def circles(rows: int = 200, *, noise: float = 0.08, seed: int = 0) -> Rows:
+    """A ring of radius 0.5, whose target is 1, inside a ring of radius 1. `noise` is the points' standard deviation."""
+    from sklearn.datasets import make_circles
+
+    _check_toy(rows, 2, noise)
+    return _scattered(*make_circles(rows, shuffle=False, factor=0.5), noise, seed)
+
+
+def moons(rows: int = 200, *, noise: float = 0.1, seed: int = 0) -> Rows:
+    """Two half circles of radius 1 that hook into each other, centred on the origin. The lower one's target is 1."""
+    from sklearn.datasets import make_moons
+
+    _check_toy(rows, 2, noise)
+    points, labels = make_moons(rows, shuffle=False)
+    return _scattered(points - (0.5, 0.25), labels, noise, seed)
+
+
+def spirals(rows: int = 300, *, classes: int = 2, turns: float = 1.0, noise: float = 0.03, seed: int = 0) -> Rows:
+    """Arms that wind out to a radius of 1. Two classes give one target of 0 or 1, and more give one column a class.
+
+    >>> [tuple(part.shape) for part in spirals(90, classes=3)]
+    [(90, 2), (90, 3)]
+    """
+    check_count("classes", classes, least=2)
+    check_number("turns", turns, "that is 0 or more", lambda turns: turns >= 0)
+    _check_toy(rows, classes, noise)
+    labels, radius = np.arange(rows) % classes, np.linspace(0.15, 1, rows)
+    angle = 2 * np.pi * (np.linspace(0, turns, rows) + labels / classes)
+    return _scattered(radius[:, None] * np.column_stack([np.cos(angle), np.sin(angle)]), labels, noise, seed)
+
+
+def _check_toy(rows: int, classes: int, noise: float) -> None:
+    check_count("rows", rows, least=classes)
+    check_number("noise", noise, "that is 0 or more", lambda noise: noise >= 0)
+
+
+def _scattered(points: np.ndarray, labels: np.ndarray, noise: float, seed: int) -> Rows:
+    """The rows are shuffled, so that any slice of them holds every class."""
+    random = np.random.default_rng(checked_seed(seed))
+    order = random.permutation(len(points))
+    x, y = random.normal(points, noise), labels[:, None] == np.arange(labels.max() + 1)
+    return _table(x[order]), _table(y[order, 1:] if y.shape[1] == 2 else y[order])
 
 
 def breast_cancer(seed: int = 0) -> Split:

@@ -1,9 +1,17 @@
-"""Figures. Each function returns a matplotlib figure, and leaves pyplot and its settings alone."""
+"""Figures. Each function returns a matplotlib figure, which `plt.show()` shows once pyplot has been imported."""
 
-from retroprop.reports.figures.canvas import save
-from retroprop.reports.figures.curves import descent_paths, fitted_series, loss_curves
-from retroprop.reports.figures.decisions import decision_history, decision_plane, decision_regions, overview
-from retroprop.reports.figures.drawings import clock_digits, network
+from retroprop.reports.figures import curves, decisions, drawings
+from retroprop.reports.figures.canvas import for_pyplot, save
+
+clock_digits = for_pyplot(drawings.clock_digits)
+decision_history = for_pyplot(decisions.decision_history)
+decision_plane = for_pyplot(decisions.decision_plane)
+decision_regions = for_pyplot(decisions.decision_regions)
+descent_paths = for_pyplot(curves.descent_paths)
+fitted_series = for_pyplot(curves.fitted_series)
+loss_curves = for_pyplot(curves.loss_curves)
+network = for_pyplot(drawings.network)
+overview = for_pyplot(decisions.overview)
 
 __all__ = [
     "clock_digits",

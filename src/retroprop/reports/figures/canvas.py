@@ -1,18 +1,25 @@
-"""What the figures share: colours, a blank page, and saving."""
+"""What the figures share: colours, a blank page, showing and saving."""
 
 import io
-from collections.abc import Mapping
+import sys
+import threading
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from functools import wraps
 from pathlib import Path
-from typing import Any
+from typing import Any, ParamSpec
 
 import numpy as np
 import torch
+from matplotlib import get_backend
 from matplotlib.axes import Axes
 from matplotlib.backends.backend_agg import FigureCanvasAgg
 from matplotlib.figure import Figure
 from torch import nn
 
 from retroprop.networks.inputs import as_tensor
+from retroprop.networks.preserving import in_eval_mode
 from retroprop.reports.events import EventFile, claim_folders
 
 # Okabe and Ito's colours, which colour-blind readers tell apart. A shape or a dash always repeats them.
@@ -20,6 +27,9 @@ BLUE, ORANGE, GREEN, PINK, RED, GREY = "#0072B2", "#E69F00", "#009E73", "#CC79A7
 COLOURS = (BLUE, ORANGE, GREEN, PINK, RED)
 DASHES = ("-", "--", "-.", ":")
 MARKERS = ("o", "s", "^", "D", "v", "P")
+
+_Options = ParamSpec("_Options")
+_on_screen = ContextVar("on_screen", default=True)
 
 
 class Picture(Figure):
@@ -30,6 +40,52 @@ class Picture(Figure):
 
     def _repr_png_(self) -> bytes:
         return png(self)
+
+    def _repr_mimebundle_(self, **_: Any) -> None:
+        """A notebook is about to show it as a cell's value, so pyplot must not show it again at the cell's end."""
+        if self.canvas.manager and pyplot_is_inline():
+            sys.modules["matplotlib.pyplot"].close(self)
+
+    def show(self, warn: bool = True) -> None:
+        from matplotlib import pyplot
+
+        pyplot.figure(self)
+        super().show(warn)
+
+
+def pyplot_in_use() -> Any:
+    """pyplot, if the program has imported it and may open a window from here. Otherwise None."""
+    may_show = _on_screen.get() and threading.current_thread() is threading.main_thread()
+    return sys.modules.get("matplotlib.pyplot") if may_show else None
+
+
+def pyplot_is_inline() -> bool:
+    """Whether pyplot shows still pictures in a notebook, and no windows."""
+    return "inline" in get_backend()
+
+
+def for_pyplot(draw: Callable[_Options, Figure]) -> Callable[_Options, Figure]:
+    """Makes a public function, whose figure `plt.show()` shows. pyplot keeps such a figure until it is closed."""
+
+    @wraps(draw)
+    def drawn(*arguments: _Options.args, **options: _Options.kwargs) -> Figure:
+        figure = draw(*arguments, **options)
+        if options.get("ax") is None and (pyplot := pyplot_in_use()):
+            pyplot.figure(figure)
+        return figure
+
+    drawn.__module__ = str(__package__)  # where pickle will look for it
+    return drawn
+
+
+@contextmanager
+def off_screen() -> Iterator[None]:
+    """Keeps from pyplot the figures that the library draws for its own files."""
+    token = _on_screen.set(False)
+    try:
+        yield
+    finally:
+        _on_screen.reset(token)
 
 
 def blank(ax: Axes | None, width: float = 6.4, height: float = 4.0) -> tuple[Figure, Axes]:
@@ -53,7 +109,8 @@ def array(values: Any) -> np.ndarray:
 @torch.no_grad()
 def answers(net: nn.Module, x: Any) -> np.ndarray:
     like = next(net.parameters())
-    return array(net(as_tensor(x, like.dtype, like.device, "x")))
+    with in_eval_mode(net):  # or dropout would speckle the picture, and batch norm would learn from it
+        return array(net(as_tensor(x, like.dtype, like.device, "x")))
 
 
 def png(figure: Figure) -> bytes:
