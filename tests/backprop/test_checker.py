@@ -40,7 +40,7 @@ def test_slips_in_an_activation(slip):
     net = mlp([3, 5, 5, 3], activation=["tanh", rp.Activation(*ACTIVATION_SLIPS[slip], name="mine")])
     report = rp.check_gradients(net, X, Y)
     assert (report.ok, report.verdict) == (False, "fail")
-    assert ("detach()" if "detached" in slip else "'mine' in layer 1") in report.culprit
+    assert ("detach()" if "detached" in slip else "'mine' in layer 3 (layers.1)") in report.culprit
     assert report.worst.parameter.startswith(("layers.0", "layers.1"))
     assert f"{report.worst.parameter}{list(report.worst.place)}" in str(report)
 

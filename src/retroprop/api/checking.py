@@ -9,12 +9,13 @@ from torch import Tensor, nn
 from retroprop.api.derivatives import checked_problem
 from retroprop.backprop import modules
 from retroprop.backprop.checker.examination import check
-from retroprop.backprop.checker.report import GradientReport
+from retroprop.backprop.checker.slips import DenseProblem
 from retroprop.backprop.checker.subjects import ModuleSubject, NetSubject, Subject, TapeSubject
 from retroprop.formulas.losses import LOSSES, SQUARED, Loss, Objective
 from retroprop.networks.inputs import as_tensor
 from retroprop.networks.inspection import inspect
 from retroprop.networks.preserving import copy_of
+from retroprop.reports.gradient_report import GradientReport
 
 
 @torch.inference_mode(False)
@@ -33,6 +34,7 @@ def check_gradients(
 
     With `gradient(module, x, y)`, a function that returns the gradients by name or in the parameters' order,
     it checks that instead, on any module; `loss` may then be any function of (output, y) to one number.
+    The report names the usual slips, such as a reversed sign, where they give the very numbers that it met.
     For a net that `gradients` takes, a named loss, `y` and `row_weights` mean what they mean there.
     `gradient="autograd"` checks a module whose hand-written part is a custom `torch.autograd.Function`.
 
@@ -40,16 +42,13 @@ def check_gradients(
     >>> slip = rp.Activation(torch.tanh, lambda s, a: 1 - a, name="slip")
     >>> report = rp.check_gradients(rp.MLP([2, 3, 1], activation=slip, seed=0), *rp.datasets.xor())
     >>> report.verdict, report.culprit.split(":")[0]
-    ('fail', "the slope of the activation 'slip' in layer 0")
+    ('fail', "the slope of the activation 'slip' in layer 2 (layers.0)")
     """
     if gradient is None:
-        return check(_subject_of_the_delta_way(copy_of(net).double(), x, y, loss, row_weights))
+        return report_on(_subject_of_the_delta_way(copy_of(net).double(), x, y, loss, row_weights))
     if not (callable(gradient) or gradient == "autograd"):
         raise ValueError(f"gradient is a function of (module, x, y), or 'autograd', not {gradient!r}")
-    device = next(net.parameters(), torch.empty(0)).device
-    x, y = (_in_float64(part, device, name) for part, name in ((x, "x"), (y, "y")))
-    objective = _objective(net, x, y, loss, row_weights)
-    return check(ModuleSubject(net, objective, x, y, gradient if callable(gradient) else None))
+    return report_on(hand_written(net, x, y, gradient if callable(gradient) else None, loss, row_weights))
 
 
 def assert_gradients(net: nn.Module, x: Any, y: Any, **options: Any) -> GradientReport:
@@ -59,6 +58,38 @@ def assert_gradients(net: nn.Module, x: Any, y: Any, **options: Any) -> Gradient
     if not report.ok:
         raise AssertionError(f"the gradients do not check out:\n{report}")
     return report
+
+
+def report_on(subject: Subject) -> GradientReport:
+    return GradientReport(**vars(check(subject)))
+
+
+def hand_written(
+    net: nn.Module,
+    x: Any,
+    y: Any,
+    gradient: Callable | None,
+    loss: Any = None,
+    row_weights: Any = None,
+    rate: float | None = None,
+) -> Subject:
+    device = next(net.parameters(), torch.empty(0)).device
+    x, y = (_in_float64(part, device, name) for part, name in ((x, "x"), (y, "y")))
+    objective, problem = _objective(net, x, y, loss, row_weights), _dense_problem(net, x, y, loss, row_weights)
+    return ModuleSubject(net, objective, x, y, gradient, problem, rate)
+
+
+def _dense_problem(net: nn.Module, x: Any, y: Any, loss: Any, row_weights: Any) -> DenseProblem | None:
+    try:
+        network, found, examples, weights = checked_problem(copy_of(net).double(), x, y, loss, row_weights)
+    except ValueError:
+        return None
+    if network.obstacle or examples.x.ndim != 2:
+        return None
+    if isinstance(found, Objective):
+        return DenseProblem(network.layers(), examples.x, lambda s, a: loss(a, y).sum())
+    shares = (1 if weights is None else weights[:, None]) / len(examples.x)
+    return DenseProblem(network.layers(), examples.x, lambda s, a: (shares * found.terms(s, a, examples.y)).sum())
 
 
 def _subject_of_the_delta_way(net: nn.Module, x: Any, y: Any, loss: Any, row_weights: Any) -> Subject:

@@ -10,6 +10,7 @@ import typer
 
 from retroprop.cli.book import book
 from retroprop.cli.checking import check
+from retroprop.cli.exercise import exercise
 from retroprop.cli.explanation import explain
 from retroprop.cli.fitting import fit
 from retroprop.cli.predicting import predict
@@ -23,6 +24,7 @@ app = typer.Typer(
 )
 for command in (book, explain, check, sweep, fit, predict):
     app.command()(command)
+app.add_typer(exercise)
 
 
 def main() -> None:

@@ -8,13 +8,14 @@ def layer_number(index: int) -> int:
     return index + 2
 
 
-def layer_title(index: int) -> str:
-    """Both names of one layer.
+def layer_title(index: int, name: str | None = None) -> str:
+    """Both names of one layer: the book's number, and its `name` in torch, which is an MLP's unless given.
 
     >>> layer_title(0)
     'layer 2 (layers.0)'
     """
-    return f"layer {layer_number(index)} (layers.{index})"
+    name = f"layers.{index}" if name is None else name
+    return f"layer {layer_number(index)}" + (f" ({name})" if name else "")
 
 
 def weight_symbol(k: int, j: int, i: int) -> str:
@@ -38,3 +39,13 @@ def parameter_symbols(architecture: Architecture) -> list[str]:
         k = layer_number(index)
         symbols += [f"w^({k - 1})"] + [f"u^({k})"] * layer.has_bias
     return symbols
+
+
+def entry_symbol(parameter: str, place: tuple[int, ...]) -> str:
+    """One number of a parameter, at torch's index, which names the receiving neuron first.
+
+    >>> entry_symbol("w^(1)", (2, 0)), entry_symbol("u^(2)", (2,))
+    ('w_{1,3}^(1)', 'u_3^(2)')
+    """
+    letter, k = parameter[0], int(parameter[3:-1])
+    return weight_symbol(k, place[1] + 1, place[0] + 1) if letter == "w" else neuron_symbol(letter, k, place[0] + 1)

@@ -13,16 +13,18 @@ import torch
 from torch import Tensor
 
 from retroprop.backprop.checker.formulas import RESOLUTION, TOLERANCE
-from retroprop.backprop.checker.report import FAIL, INCONCLUSIVE, KINK, PASS, Entry, GradientReport
+from retroprop.backprop.checker.report import FAIL, INCONCLUSIVE, KINK, PASS, Entry, Outcome
 from retroprop.backprop.checker.subjects import Subject, WrongGradient
+from retroprop.networks.notation import entry_symbol
 
 _STEP = 1e-6
 _EPSILON = torch.finfo(torch.float64).eps
 _MOST_ENTRIES = 48  # of each parameter, by finite differences; the other two ways are compared in full
+_MOST_SAMPLES = 200  # of each parameter, for the figure
 _AUTOGRAD = "autograd, which finite differences contradict: look for detach() or a custom backward"
 
 
-def check(subject: Subject) -> GradientReport:
+def check(subject: Subject) -> Outcome:
     with torch.inference_mode(False), torch.no_grad():
         try:
             here, kinked = _examine(subject, subject.start)
@@ -31,14 +33,14 @@ def check(subject: Subject) -> GradientReport:
             # On a kink any slope between the two sides' is right, so the verdict comes from just beside it.
             beside, _ = _examine(subject, _shaken(subject.start, 1e-4))
         except WrongGradient as wrong:
-            entry = Entry(wrong.args[0], FAIL, math.inf, (), math.nan, math.nan, math.nan)
-            return GradientReport(FAIL, [entry], f"{subject.hand_name}: {wrong.args[1]}")
+            entry = Entry(wrong.parameter, FAIL, math.inf, (), math.nan, math.nan, math.nan)
+            return Outcome(FAIL, [entry], f"{subject.hand_name}: {wrong}", diagnoses=wrong.diagnoses)
     if beside.verdict == FAIL:
         return here if here.verdict == FAIL else beside
     entries = [entry._replace(verdict=KINK) if entry.verdict == FAIL else entry for entry in here.entries]
     remark = "The loss has a kink here, which is no failure; the gradients were also compared just beside it."
     verdict = KINK if beside.ok or here.ok else INCONCLUSIVE
-    return replace(here, verdict=verdict, entries=entries, culprit=None, remarks=(*here.remarks, remark))
+    return Outcome(verdict, entries, remarks=(*here.remarks, remark), samples=here.samples)
 
 
 def _shaken(flat: Tensor, size: float) -> Tensor:
@@ -46,7 +48,7 @@ def _shaken(flat: Tensor, size: float) -> Tensor:
     return flat + size * noise * flat.abs().clamp(min=0.1)
 
 
-def _examine(subject: Subject, flat: Tensor) -> tuple[GradientReport, bool]:
+def _examine(subject: Subject, flat: Tensor) -> tuple[Outcome, bool]:
     """The report at these weights, and whether a kink may explain it."""
     by_hand, by_autograd = subject.gradients(flat)
     loss = subject.losses(flat[None]).item()
@@ -61,15 +63,20 @@ def _examine(subject: Subject, flat: Tensor) -> tuple[GradientReport, bool]:
         rounding = 1e-14 * max(1, abs(loss)) * reach + 10 * (shaken[name] - expected).abs().nan_to_num().max().item()
         differences = _Differences(subject, flat, places[name], loss, reach)
         judged.append(_judge(name, by_hand[name] if by_hand else None, expected, rounding, differences))
-    entries, findings = [found.entry for found in judged], subject.findings(flat)
+    entries, findings = [_with_symbol(found.entry, subject) for found in judged], subject.findings(flat)
+    samples = {name: _sample(by_autograd[name], part) for name, part in (by_hand or {}).items()}
     faults = [finding.text for finding in findings if finding.verdict == FAIL]
     remarks = tuple(finding.text for finding in findings if finding.verdict in (KINK, INCONCLUSIVE))
     finite = all(math.isfinite(entry.delta) and math.isfinite(entry.autograd) for entry in entries)
     kinked = any(finding.verdict == KINK for finding in findings) or any(found.doubtful for found in judged)
     kinked = kinked and finite and not faults
     if faults or any(entry.verdict == FAIL for entry in entries):
-        blamed = subject.hand_name if any(found.hand_differs for found in judged) else _AUTOGRAD
-        return GradientReport(FAIL, entries, faults[0] if faults else blamed, remarks), kinked
+        outcome = Outcome(FAIL, entries, faults[0] if faults else _AUTOGRAD, remarks, samples=samples)
+        if by_hand and not faults and any(found.hand_differs for found in judged):
+            right = [not found.hand_differs for found in judged]
+            diagnoses, hints = subject.diagnosis(flat, by_hand, by_autograd, right)
+            outcome = replace(outcome, culprit=subject.hand_name, diagnoses=diagnoses, remarks=(*remarks, *hints))
+        return outcome, kinked
     told = [entry.verdict != INCONCLUSIVE for entry in entries]
     if findings:  # a formula that was told in one layer is the same formula in a dead one
         untold = {f.formula for f in findings} - {f.formula for f in findings if f.verdict == PASS}
@@ -78,7 +85,17 @@ def _examine(subject: Subject, flat: Tensor) -> tuple[GradientReport, bool]:
         conclusive = all(told)
     if not conclusive:
         remarks += ("A gradient that is zero, or lost in rounding, proves nothing: try other rows or smaller weights.",)
-    return GradientReport(PASS if conclusive else INCONCLUSIVE, entries, None, remarks), kinked
+    return Outcome(PASS if conclusive else INCONCLUSIVE, entries, None, remarks, samples=samples), kinked
+
+
+def _with_symbol(entry: Entry, subject: Subject) -> Entry:
+    symbol = subject.symbols.get(entry.parameter)
+    return entry._replace(symbol=entry_symbol(symbol, entry.place)) if symbol else entry
+
+
+def _sample(*gradients: Tensor) -> np.ndarray:
+    stride = math.ceil(gradients[0].numel() / _MOST_SAMPLES)
+    return torch.stack([gradient.flatten()[::stride] for gradient in gradients]).cpu().numpy()
 
 
 class _Differences(NamedTuple):

@@ -22,7 +22,7 @@ class Finding(NamedTuple):
     text: str
 
 
-def check_formulas(layers: list[Dense], loss: Loss, x: Tensor, y: Tensor) -> Iterator[Finding]:
+def check_formulas(layers: list[Dense], titles: list[str], loss: Loss, x: Tensor, y: Tensor) -> Iterator[Finding]:
     with torch.no_grad():
         sums, outputs = delta.forward(layers, x)
     for k, (layer, s, a) in enumerate(zip(layers, sums, outputs[1:], strict=True)):
@@ -30,7 +30,7 @@ def check_formulas(layers: list[Dense], loss: Loss, x: Tensor, y: Tensor) -> Ite
         if k < len(layers) - 1 or not loss.paired_with:
             # Unequal errors, since a softmax passes equal ones back as zero.
             error = torch.linspace(1, 2, s.shape[1], dtype=s.dtype, device=s.device) if f.row_wise else s.new_ones(1)
-            name = f"the slope of the activation {f.name!r} in layer {k}"
+            name = f"the slope of the activation {f.name!r} in {titles[k]}"
             verdict, text = _check(f.value, f.pass_back(s, a, error.expand_as(s)), s, name, error)
             yield Finding(f, verdict, text)
     at = sums[-1] if loss.paired_with else outputs[-1]
@@ -59,7 +59,7 @@ def _check(value: Callable[[Tensor], Tensor], slope: Tensor, at: Tensor, name: s
         return (FAIL, f"{name}: at {at[place]:.6g} it gives {slope[place]:.9g}, and autograd {expected[place]:.9g}")
     if kinked.any():
         row, neuron = kinked.nonzero()[0].tolist()
-        return (KINK, f"In row {row}, neuron {neuron} is on a kink at {at[row, neuron]:.6g}, where {name} jumps.")
+        return (KINK, f"In row {row}, neuron {neuron + 1} is on a kink at {at[row, neuron]:.6g}, where {name} jumps.")
     if not (RESOLUTION * expected.abs() > rounding).any():
         return INCONCLUSIVE, f"On these rows, {name} is too near zero to be told from a wrong one."
     return PASS, ""

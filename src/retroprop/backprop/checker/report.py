@@ -1,7 +1,9 @@
 """What the checker found."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import NamedTuple
+
+import numpy as np
 
 PASS, KINK, INCONCLUSIVE, FAIL = "pass", "kink", "inconclusive", "fail"
 
@@ -13,19 +15,30 @@ class Entry(NamedTuple):
     verdict: str
     gap: float  # as a share of the parameter's largest gradient
     place: tuple[int, ...]
-    delta: float
+    delta: float  # by hand: the delta rule's, or the user's own
     autograd: float
     numeric: float
+    symbol: str = ""  # in a dense net, the book's name for that entry
+
+
+class Diagnosis(NamedTuple):
+    """A slip's short name, such as "reversed sign", and a sentence or two on it."""
+
+    slip: str
+    text: str
 
 
 @dataclass(frozen=True, repr=False)
-class GradientReport:
+class Outcome:
     """`verdict` is "pass", "kink" (a pass, at a point with no derivative), "inconclusive" or "fail"."""
 
     verdict: str
     entries: list[Entry]
     culprit: str | None = None  # the formula at fault
     remarks: tuple[str, ...] = ()
+    diagnoses: tuple[Diagnosis, ...] = ()
+    # For each parameter, [2, some entries]: by autograd, and by hand.
+    samples: dict[str, np.ndarray] = field(default_factory=dict, compare=False)
 
     @property
     def ok(self) -> bool:
@@ -35,18 +48,10 @@ class GradientReport:
     def worst(self) -> Entry:
         return max(self.entries, key=lambda entry: (entry.verdict == FAIL, entry.gap))
 
+    @property
+    def slips(self) -> tuple[str, ...]:
+        """The names of the slips that were diagnosed."""
+        return tuple(dict.fromkeys(slip for slip, _ in self.diagnoses))
+
     def __bool__(self) -> bool:
         return self.ok
-
-    def __repr__(self) -> str:
-        rows: list[tuple[str, ...]] = [("parameter", "verdict", "gap", "index", "delta", "autograd", "numeric")]
-        for name, verdict, gap, place, *values in self.entries:
-            rows.append((name, verdict, f"{gap:.0e}", ",".join(map(str, place)), *(f"{v:.5e}" for v in values)))
-        widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-        lines = ["  ".join(map(str.ljust, row, widths)).rstrip() for row in rows]
-        lines.append(f"Verdict: {self.verdict}.")
-        if self.verdict == FAIL:
-            lines.append(
-                f"The worst entry is {self.worst.parameter}{list(self.worst.place)}. At fault: {self.culprit}."
-            )
-        return "\n".join([*lines, *self.remarks])

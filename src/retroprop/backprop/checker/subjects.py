@@ -1,7 +1,8 @@
 """What can be checked: one of our nets, or any module with a hand-written gradient. Both are float64 copies."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from itertools import compress
 from typing import Any
 
@@ -9,17 +10,25 @@ import torch
 from torch import Tensor, nn
 
 from retroprop.backprop import autograd, modules, ways
+from retroprop.backprop.checker.diagnosis import Case, diagnose, where_to_look
 from retroprop.backprop.checker.formulas import Finding, check_formulas
 from retroprop.backprop.checker.layers import check_layers
+from retroprop.backprop.checker.report import Diagnosis
+from retroprop.backprop.checker.slips import MISSING_RETURN, DenseProblem
 from retroprop.formulas.losses import Loss, Objective
 from retroprop.networks.architecture import unflatten
 from retroprop.networks.inputs import as_tensor
 from retroprop.networks.inspection import inspect
+from retroprop.networks.notation import layer_title, parameter_symbols
 from retroprop.networks.preserving import copy_of
 
 
 class WrongGradient(Exception):
     """A hand-written gradient that does not even fit the parameters."""
+
+    def __init__(self, parameter: str, reason: str, *diagnoses: Diagnosis) -> None:
+        super().__init__(reason)
+        self.parameter, self.diagnoses = parameter, diagnoses
 
 
 class Subject(ABC):
@@ -34,6 +43,10 @@ class Subject(ABC):
         if not self.trained:
             raise ValueError("this module has no parameter that trains, so there is no gradient to check")
         self.start = torch.cat([parameter.detach().flatten() for parameter in self.parameters.values()])
+        self.symbols: dict[str, str] = {}  # the book's, if this is a dense net
+        with suppress(ValueError):  # a hand-written gradient may be for a module that we could not train
+            if not (network := inspect(self.module)).obstacle:
+                self.symbols = dict(zip(self.parameters, parameter_symbols(network.plain_architecture), strict=True))
 
     def parts(self, flat: Tensor) -> dict[str, Tensor]:
         shapes = [tuple(parameter.shape) for parameter in self.parameters.values()]
@@ -53,6 +66,12 @@ class Subject(ABC):
 
     def findings(self, flat: Tensor) -> list[Finding]:
         return []
+
+    def diagnosis(
+        self, flat: Tensor, by_hand: dict[str, Tensor], by_autograd: dict[str, Tensor], right: list[bool]
+    ) -> tuple[tuple[Diagnosis, ...], list[str]]:
+        """The slips in a wrong gradient or else, hints on where to look. `right` has one verdict a gradient."""
+        return (), []
 
 
 class NetSubject(Subject):
@@ -78,7 +97,10 @@ class NetSubject(Subject):
         return by_hand, by_autograd
 
     def findings(self, flat: Tensor) -> list[Finding]:
-        return list(check_formulas(self.network.plain_architecture.with_weights(flat), self.loss, self.x, self.y))
+        linears = [name for name, part in self.module.named_modules() if isinstance(part, nn.Linear)]
+        titles = [layer_title(index, name) for index, name in enumerate(linears)]
+        layers = self.network.plain_architecture.with_weights(flat)
+        return list(check_formulas(layers, titles, self.loss, self.x, self.y))
 
 
 class TapeSubject(Subject):
@@ -111,14 +133,24 @@ class TapeSubject(Subject):
 class ModuleSubject(Subject):
     """Without a `gradient` function, the hand-written part is a custom `torch.autograd.Function` inside.
 
-    `objective(module)` is the loss of a copy of the module.
+    `objective(module)` is the loss of a copy of the module. A dense net also brings its `problem`, so that slips in
+    its backward pass can be named. `rate` is given if the gradient is read off a step of gradient descent.
     """
 
     hand_name = "the hand-written gradient function"
 
-    def __init__(self, module: nn.Module, objective: Callable, x: Any, y: Any, gradient: Callable | None) -> None:
+    def __init__(
+        self,
+        module: nn.Module,
+        objective: Callable,
+        x: Any,
+        y: Any,
+        gradient: Callable | None,
+        problem: DenseProblem | None = None,
+        rate: float | None = None,
+    ) -> None:
         super().__init__(module, x)
-        self.objective, self.y, self.gradient = objective, y, gradient
+        self.objective, self.y, self.gradient, self.problem, self.rate = objective, y, gradient, problem, rate
         with torch.random.fork_rng(devices=[]), torch.no_grad():
             first, second = self.losses(self.start.expand(2, -1))
         if first != second and first.isfinite():
@@ -153,7 +185,23 @@ class ModuleSubject(Subject):
         with torch.no_grad():
             return self._fitted(self.gradient(fresh, self.x, self.y)), by_autograd
 
+    def diagnosis(
+        self, flat: Tensor, by_hand: dict[str, Tensor], by_autograd: dict[str, Tensor], right: list[bool]
+    ) -> tuple[tuple[Diagnosis, ...], list[str]]:
+        problem = self.problem
+        if problem:
+            problem = problem._replace(layers=inspect(self.module).plain_architecture.with_weights(flat))
+        labels = {name: self.symbols.get(name, name) for name in self.parameters}
+        rows = len(problem.x) if problem else len(self.x) if getattr(self.x, "ndim", 0) else 1
+        diagnoses = diagnose(Case(by_hand, by_autograd, rows, labels, problem, self.rate))
+        traceable = not diagnoses and len(right) == len(labels)
+        return diagnoses, [where_to_look(problem, right)] if problem and traceable else []
+
     def _fitted(self, given: Any) -> dict[str, Tensor]:
+        if given is None:
+            raise WrongGradient(self.trained[0], "it returns None", MISSING_RETURN)
+        if not isinstance(given, Iterable):
+            raise WrongGradient(self.trained[0], f"it returns {given!r}, and not one gradient for each parameter")
         if not isinstance(given, Mapping):
             given = [given] if isinstance(given, Tensor) else list(given)
             if len(given) == len(self.parameters):
@@ -165,5 +213,7 @@ class ModuleSubject(Subject):
                 raise WrongGradient(name, f"it returns no gradient for {name!r}")
             fitted[name] = as_tensor(given[name], self.start.dtype, self.start.device, "the gradient").detach()
             if (found := tuple(fitted[name].shape)) != (wanted := tuple(self.parameters[name].shape)):
-                raise WrongGradient(name, f"its gradient for {name!r} has shape {found}, not {wanted}")
+                swapped = [Diagnosis("transposed matrix", "Its rows and columns have changed places.")]
+                reason = f"its gradient for {name!r} has shape {found}, not {wanted}"
+                raise WrongGradient(name, reason, *swapped * (found == wanted[::-1]))
         return fitted
