@@ -111,10 +111,11 @@ def _classes(y: np.ndarray, count: int) -> np.ndarray:
 def first_steps(net: nn.Module) -> tuple[np.ndarray, np.ndarray, Step] | None:
     """The first layer's weights, thresholds and step, if its neurons are step neurons."""
     network = inspect(net)
-    if not network.architecture:
+    step = network.architecture and network.architecture.layers[0].activation.value
+    if not isinstance(step, Step):
         return None
-    w, u, f = network.layers()[0]
-    return (array(w), np.zeros(len(w)) if u is None else array(u), f.value) if isinstance(f.value, Step) else None
+    w, u, _ = network.layers()[0]
+    return array(w), np.zeros(len(w)) if u is None else array(u), step
 
 
 def grid(x: np.ndarray, count: int) -> tuple[np.ndarray, ...]:

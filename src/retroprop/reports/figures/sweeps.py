@@ -18,7 +18,7 @@ def quantile_bands(curves: pd.DataFrame, axes: list[str]) -> Figure:
     groups = list(curves.groupby(axes, sort=False)) if axes else [((), curves)]
     shown = sorted(groups, key=lambda group: group[1][0.5].iloc[-1])[:_MOST_BANDS]
     for k, (values, rows) in enumerate(shown):
-        label = ", ".join(f"{name} {_text(value)}" for name, value in zip(axes, values, strict=True))
+        label = setting_text(axes, values)
         colour = COLOURS[k % len(COLOURS)]
         ax.plot(rows["epoch"], rows[0.5], DASHES[k % len(DASHES)], color=colour, label=label or "median")
         ax.fill_between(rows["epoch"], rows[0.1], rows[0.9], color=colour, alpha=0.15, linewidth=0)
@@ -54,6 +54,10 @@ def heat_map(cells: pd.DataFrame, what: str) -> Figure:
                 fontsize="small",
             )
     return figure
+
+
+def setting_text(axes: list[str], values: tuple) -> str:
+    return ", ".join(f"{name} {_text(value)}" for name, value in zip(axes, values, strict=True))
 
 
 def _text(value: object) -> str:
