@@ -36,9 +36,63 @@ def test_a_row_of_the_books_tables():
     assert "rate α = 0.3" in explain("perceptron --row 1")
 
 
+MAZUR = "--input 0.05,0.1 --target 0.01,0.99 --lr 0.5 --thresholds 0.35,0.35 --thresholds 0.6"
+
+
+@pytest.mark.parametrize("mark", [";", ","])
+def test_mazurs_step_typed_as_an_exam_problem(mark):
+    assert explain(f"--weights 0.15,0.25{mark}0.2,0.3 --weights 0.4,0.5{mark}0.45,0.55 {MAZUR}") == explain("")
+
+
+def test_thresholds_that_are_fixed_or_absent():
+    assert "0.291027" in explain("--fixed-thresholds")
+    output = explain("--weights 1,-1;2,0 --weights 3,4 --input 1,2 --activation relu --target 10")
+    assert "u_" not in output and "½ (10 − 15)²" in output
+
+
+def test_several_rows_and_steps():
+    net, rows = start([2, 2, 1]), ([[1, 0], [1, 1]], [1, 0])
+    expected = f"{rp.explain(net, *rows, steps=3)}\n"
+    assert explain("--layers 2-2-1 --input 1,0;1,1 --target 1;0 --steps 3") == expected
+    assert explain("--layers 2-2-1 --input 1,0;1,1 --target 1,0 --steps 3") == expected
+
+
+def test_the_books_running_example_and_its_diagram(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert "step of a 4-3-3-2 net" in explain("4-3-3-2 --row 2 --diagram step.svg")
+    assert "δ = " in (tmp_path / "step.svg").read_text("utf-8")
+
+
+@pytest.mark.parametrize(
+    ("line", "last"),
+    [
+        ("--weights 0.1,0.2 --thresholds -0.3 --lr 0.1", "2 0 0 0 -0.3 0 0 0.2 0.2 -0.3"),
+        ("--weights 4,4 --thresholds 5 --convention note", "1 0 0 0 -5 0 0 4 4 5"),
+        ("--weights 0,0 --thresholds 0 --target 1,1,1,0 --lr 1", "2 0 0 0 0 0 0 1 1 0"),
+        ("--weights 1,1 --thresholds 0 --coding 1,-1 --fires-above 1", "1 -1 -1 -1 -2 -1 0 1 1 0"),
+        ("--weights 0,0,0 --input 1,2,3;-1,0,0 --target 1,0 --lr 0.5", "2 -1 0 0 0 -0.5 0 0 0.5 1 1.5"),
+    ],
+)
+def test_rosenblatts_table_for_an_exam_problem(line, last):
+    table = explain(f"perceptron {line}").partition("\n\nThe real output")[0]
+    assert table.splitlines()[-1].split() == last.split()
+
+
 @pytest.mark.parametrize(
     ("line", "cause"),
     [
+        ("--weights 1,2;3", "unequal lengths"),
+        ("--weights 1,2;3,4 --input 1,2,3", "layer 1 has 3 neurons"),
+        ("--weights 1,2;3,4 --weights 1,2,3", "layer 2 has 2 neurons"),
+        ("--weights 1,2;3,4 --layers 2-3", "make a 2-2 net"),
+        ("--weights 1,2;3,4 --thresholds 1,2,3", "2 neurons, and 3 --thresholds"),
+        ("--weights 1,2;3,4 --thresholds 1 --thresholds 1", "once for each layer"),
+        ("--weights 1,nan", "--weights holds NaN"),
+        ("--weights 1 --seed 2", "not both"),
+        ("xor --coding 1,-1", "is for `retroprop explain perceptron`"),
+        ("perceptron --coding 1", "two numbers"),
+        ("perceptron --weights 1,2 --weights 1", "one layer of weights"),
+        ("--diagram step.txt", "ends in .png"),
         ("nand", "unknown example"),
         ("mazur --layers 2-2-2", "takes no --layers"),
         ("xor --model net.safetensors", "brings its own net"),

@@ -1,93 +1,98 @@
 """`retroprop explain`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
-from retroprop.book.contents import EXPERIMENTS
-from retroprop.cli.options import parse_layers, parse_list
+from retroprop.cli.options import check_output, parse_layers, parse_list
 
-_TABLES = {"perceptron": "and_", "xor": "xor", "digits": "digits", "series": "series"}
-_EXAMPLES = ", ".join(["mazur", *_TABLES])
+_EXAMPLES = ("mazur", "4-3-3-2", "perceptron", "xor", "digits", "series")
+_IMAGES = (".png", ".svg", ".pdf")
+_NET, _PERCEPTRON = "Your own net", "The perceptron"
 
 
 def explain(
-    example: Annotated[str | None, Argument(help=f"One of {_EXAMPLES}. By default, mazur.")] = None,
-    layers: Annotated[str | None, Option(help="Layer sizes, like 2-2-1.")] = None,
-    model: Annotated[Path | None, Option(help="A net or run that rp.save wrote.")] = None,
-    x: Annotated[str | None, Option("--input", help="One row, like 1,0. Ones without an example.")] = None,
-    y: Annotated[str | None, Option("--target", help="Its targets. Ones without an example.")] = None,
-    row: Annotated[int, Option(help="Which of the example's rows, counting from 0.")] = 0,
+    example: Annotated[str | None, Argument(help=f"One of {', '.join(_EXAMPLES)}. By default, mazur.")] = None,
+    x: Annotated[str | None, Option("--input", help='A row like 1,0 or rows like "1,0;0,1".')] = None,
+    y: Annotated[
+        str | None, Option("--target", help="Their targets. Without an example, both default to ones.")
+    ] = None,
+    row: Annotated[int | None, Option(help="The row to start at, counting from 0.")] = None,
+    steps: Annotated[
+        int | None, Option(help="How many updates, one a row. A perceptron goes on until it ends.")
+    ] = None,
     lr: Annotated[float | None, Option("--lr", "--rate", help="A rate in place of the example's.")] = None,
-    seed: Annotated[int | None, Option(help="The seed of the weights; 0 unless given.")] = None,
-    activation: Annotated[str | None, Option(help="The hidden layers'; sigmoid unless given.")] = None,
-    output: Annotated[str | None, Option(help="The last layer's activation.")] = None,
     loss: Annotated[str | None, Option(help="The loss; squared unless given.")] = None,
     markdown: Annotated[bool, Option("--markdown", help="Write Markdown, with LaTeX formulas.")] = False,
+    diagram: Annotated[Path | None, Option(help="Draw the first step in a .png, .svg or .pdf file.")] = None,
+    weights: Annotated[
+        list[str] | None,
+        Option(help='Once for each layer, as w[j][i]: "w11,w12;w21,w22", where j sends.', rich_help_panel=_NET),
+    ] = None,
+    thresholds: Annotated[
+        list[str] | None,
+        Option(help="Once for each layer, like 0.35,0.35. --weights alone means none.", rich_help_panel=_NET),
+    ] = None,
+    fixed_thresholds: Annotated[
+        bool, Option("--fixed-thresholds", help="The thresholds do not learn.", rich_help_panel=_NET)
+    ] = False,
+    layers: Annotated[str | None, Option(help="Layer sizes, like 2-2-1.", rich_help_panel=_NET)] = None,
+    seed: Annotated[int | None, Option(help="The seed of the weights; 0 unless given.", rich_help_panel=_NET)] = None,
+    activation: Annotated[
+        str | None, Option(help="The hidden layers'; sigmoid unless given.", rich_help_panel=_NET)
+    ] = None,
+    output: Annotated[str | None, Option(help="The last layer's activation.", rich_help_panel=_NET)] = None,
+    model: Annotated[Path | None, Option(help="A net or run that rp.save wrote.", rich_help_panel=_NET)] = None,
+    coding: Annotated[str | None, Option(help="Its true and false, like 1,-1.", rich_help_panel=_PERCEPTRON)] = None,
+    fires_above: Annotated[float | None, Option(help="0 unless given.", rich_help_panel=_PERCEPTRON)] = None,
+    convention: Annotated[
+        Literal["book", "note"] | None,
+        Option(help="In the class note, the bias is subtracted and a tie fires.", rich_help_panel=_PERCEPTRON),
+    ] = None,
 ) -> None:
-    """Work out one training step, number by number, in the book's notation."""
-    example = example or ("mazur" if layers is None and model is None else None)
-    if example not in (None, "mazur", *_TABLES):
-        raise ValueError(f"unknown example {example!r}: use one of {_EXAMPLES}, or --layers")
-    sizes = None if layers is None else parse_layers(layers)
-    own_x = None if x is None else parse_list(x, float, "--input")
-    own_y = None if y is None else parse_list(y, float, "--target")
-    given = {"layers": sizes, "seed": seed, "activation": activation, "output": output}
+    """Work out training steps, number by number, in the book's notation."""
+    example = example or ("mazur" if not (layers or model or weights) else None)
+    if example not in (None, *_EXAMPLES):
+        raise ValueError(f"unknown example {example!r}: use one of {', '.join(_EXAMPLES)}, --layers or --weights")
+    given = {
+        "layers": None if layers is None else parse_layers(layers),
+        "weights": [_parse_rows(text, "--weights") for text in weights] if weights else None,
+        "thresholds": [parse_list(text, float, "--thresholds") for text in thresholds] if thresholds else None,
+        "coding": None if coding is None else tuple(parse_list(coding, float, "--coding")),
+        **{"seed": seed, "activation": activation, "output": output},
+        **{"fires_above": fires_above, "convention": convention},
+    }
     options = {name: value for name, value in given.items() if value is not None}
+    own_x = None if x is None else _parse_rows(x, "--input")
+    own_y = None if y is None else _parse_rows(y, "--target")
     if model and (example or options):
-        raise ValueError("--model brings its own net, so it takes no example, layers, seed or activations")
+        raise ValueError("--model brings its own net, so it takes no example, layers, weights, seed or activations")
+    if diagram:
+        if diagram.suffix.lower() not in _IMAGES:
+            raise ValueError(f"--diagram takes a file that ends in {', '.join(_IMAGES)}, not {diagram.name!r}")
+        check_output(diagram, *filter(None, [model]))
 
     from retroprop.book.worked_step import MAZUR_RATE
+    from retroprop.cli import explanation_problem as problem
     from retroprop.reports import explanation, terminal
 
-    net, inputs, targets = _saved(model) if model else _example(example, options)
-    if own_x or own_y:
-        if not 0 <= row < len(inputs):
-            raise ValueError(f"row runs from 0 to {len(inputs) - 1}, not {row}")
-        inputs, targets, row = [own_x or inputs[row].tolist()], [own_y or targets[row].tolist()], 0
+    net, rows = problem.saved(model) if model else problem.built(example, options, own_x)
+    if fixed_thresholds:
+        problem.fix_thresholds(net)
+    inputs, targets, row = problem.with_own_rows(net, rows, own_x, own_y, row)
     lr = MAZUR_RATE if lr is None and example == "mazur" else lr
-    step = explanation.explain(net, inputs, targets, lr=lr, loss=loss, row=row)
+    worked = explanation.explain(net, inputs, targets, lr=lr, loss=loss, row=row, steps=steps)
+    if diagram:
+        worked.figure(worked.shown[0]).savefig(diagram)
     if markdown:
-        print(step.markdown(), end="")
+        print(worked.markdown(), end="")
     else:
-        terminal.show(step)
+        terminal.show(worked)
 
 
-def _saved(path: Path) -> tuple[Any, Any, Any]:
-    from retroprop.storage.saving import load
-    from retroprop.training.run import Run
-
-    thing = load(path)
-    return _with_ones(thing.net if isinstance(thing, Run) else thing)
-
-
-def _with_ones(net: Any) -> tuple[Any, Any, Any]:
-    import torch
-
-    from retroprop.networks.inspection import inspect
-
-    sizes = inspect(net).plain_architecture.sizes
-    return net, torch.ones(1, sizes[0]), torch.ones(1, sizes[-1])
-
-
-def _example(name: str | None, options: dict[str, Any]) -> tuple[Any, Any, Any]:
-    """A net that starts as the book's do, and its rows."""
-    import torch
-
-    from retroprop.book import datasets, mazur
-    from retroprop.networks.mlp import MLP
-    from retroprop.networks.perceptron import Perceptron
-
-    open_to_choice = {"mazur": (), "perceptron": ("seed",)}.get(name or "", options)
-    if fixed := [option for option in options if option not in open_to_choice]:
-        raise ValueError(f"the {name} example takes no --{fixed[0]}; for a net of your own, give --layers alone")
-    if name == "mazur":
-        return mazur()
-    options = {"seed": 0, "init": "book", "dtype": torch.float64, **options}
-    if name is None:
-        return _with_ones(MLP(options.pop("layers"), **options))
-    x, y = getattr(datasets, _TABLES[name])()
-    if name == "perceptron":
-        return Perceptron(2, **options), x, y
-    return MLP(options.pop("layers", EXPERIMENTS[name].layers), **options), x, y
+def _parse_rows(text: str, option: str) -> list[Any]:
+    rows = [parse_list(row, float, option) for row in text.split(";")]
+    if len(set(map(len, rows))) > 1:
+        raise ValueError(f"{option} has rows of unequal lengths: {text!r}")
+    return rows

@@ -45,7 +45,7 @@ FIRST_ROW = Diagnosis("one row only", "Only the first row counts. Look for a ret
 LAST_ROW = Diagnosis("one row only", "Only the last row counts. Look for = in place of +=, or a line outside its loop.")
 ROW_BY_ROW = Diagnosis(
     "updated too early",
-    "The weights change after each row. A batch takes every row's slopes at the old weights, and then makes one change.",
+    "The weights change after each row. A batch takes every row's slopes at the old weights, and makes one change.",
 )
 
 IN_ANY_NET = (
