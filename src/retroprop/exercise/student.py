@@ -50,8 +50,14 @@ class Student:
         return cls(learn, style)
 
     @torch.no_grad()
-    def step(self, parameters: Sequence[Tensor], x: Tensor, t: Tensor, alpha: float) -> list[Tensor]:
-        """The parameters after the student's step. They come and go in torch's order and layout."""
+    def slopes(self, parameters: Sequence[Tensor], x: Tensor, t: Tensor, alpha: float) -> list[Tensor]:
+        """The gradient that the student's step follows. It and the parameters are in torch's order and layout."""
+        # In float32, the difference between the old weights and the new would lose most of its digits.
+        before = [parameter.double() for parameter in parameters]
+        after = self._step(before, x.double(), t.double(), alpha)
+        return [(old - new) / alpha for old, new in zip(before, after, strict=True)]
+
+    def _step(self, parameters: Sequence[Tensor], x: Tensor, t: Tensor, alpha: float) -> list[Tensor]:
         given, layers = _IN_STYLE[self.style], range(2, layer_number(len(parameters) // 2))
         w = {k - 1: given(weight.detach().T) for k, weight in zip(layers, parameters[::2], strict=True)}
         u = {k: given(bias.detach()) for k, bias in zip(layers, parameters[1::2], strict=True)}

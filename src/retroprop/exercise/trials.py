@@ -66,9 +66,7 @@ def check(work: Work, style: str | None = None) -> ExerciseReport:
 
 def _attempt(student: Student, trial: Trial) -> Attempt:
     def gradient(net: nn.Module, x: Tensor, t: Tensor) -> list[Tensor]:
-        before = list(net.parameters())
-        after = student.step(before, x, t, trial.alpha)
-        return [(old - new) / trial.alpha for old, new in zip(before, after, strict=True)]
+        return student.slopes(list(net.parameters()), x, t, trial.alpha)
 
     try:
         report = report_on(hand_written(*trial.problem(), gradient, rate=trial.alpha))
@@ -96,7 +94,7 @@ def _causes(student: Student, trial: Trial, error: StudentError) -> Iterator[Dia
 def _runs(student: Student, trial: Trial) -> bool:
     net, x, t = trial.problem()
     try:
-        student.step(list(net.parameters()), x, t, trial.alpha)
+        student.slopes(list(net.parameters()), x, t, trial.alpha)
     except StudentError:
         return False
     return True
