@@ -41,6 +41,9 @@ class Column:
             return date_numbers(to_dates(cells, self.day_first, _PREDICT_FIX), self.with_time)
         return [to_numbers(_durations_in_seconds(cells), self.unit, _PREDICT_FIX)]
 
+    def span(self, low: float, high: float) -> str:
+        return f"{low:g} to {high:g}"
+
     def codes(self, cells: pd.Series) -> np.ndarray:
         positions, keys = _category_keys(cells)
         return pd.Index(self.levels, dtype=TEXT).get_indexer(keys)[positions]
@@ -83,16 +86,16 @@ class Columns:
         Code -1 stands for a value that fitting never met, or met too rarely to give it a level.
         """
         labels = find_columns(frame, self.required)
-        for column, label in zip(self._of("number", "category", "date"), labels, strict=True):
+        for column, label in zip(self.of_kind("number", "category", "date"), labels, strict=True):
             if str(label) != column.name and labels.count(label) > 1:  # `x` may not stand in for `X` too
                 raise ValueError(f"The table has no column {column.name!r}.")
         cells = {name: frame[label] for name, label in zip(self.required, labels, strict=True)}
         numbers = np.empty((len(frame), len(self.number_names)), dtype=np.float64)
-        parts = (part for column in self._of("number", "date") for part in column.numbers(cells[column.name]))
+        parts = (part for column in self.of_kind("number", "date") for part in column.numbers(cells[column.name]))
         for k, part in enumerate(parts):
             numbers[:, k] = part
         codes = np.empty((len(frame), len(self.level_counts)), dtype=np.int32)
-        for k, column in enumerate(self._of("category")):
+        for k, column in enumerate(self.of_kind("category")):
             codes[:, k] = column.codes(cells[column.name])
         return numbers, codes
 
@@ -106,7 +109,7 @@ class Columns:
 
     @property
     def level_counts(self) -> list[int]:
-        return [len(column.levels) for column in self._of("category")]
+        return [len(column.levels) for column in self.of_kind("category")]
 
     def describe(self) -> list[tuple[str, str, str]]:
         return [(column.name, column.kind, column.detail) for column in self.columns]
@@ -121,7 +124,7 @@ class Columns:
         except (KeyError, TypeError) as error:
             raise ValueError(f"The stored description of the columns is damaged: {error}") from error
 
-    def _of(self, *kinds: str) -> list[Column]:
+    def of_kind(self, *kinds: str) -> list[Column]:
         return [column for column in self.columns if column.kind in kinds]
 
 
