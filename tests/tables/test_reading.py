@@ -21,7 +21,7 @@ def read(tmp_path):
     def read_content(content, **options):
         path = tmp_path / "table.csv"
         path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_table(path, **options).fillna("").to_dict("list")
+        return read_table(path, **options)[0].fillna("").to_dict("list")
 
     return read_content
 
@@ -100,7 +100,7 @@ def test_narrow_tables(read):
 
 def test_index_counts_rows_as_the_file_does(tmp_path):
     (path := tmp_path / "t.csv").write_text("Title\n\na,b\n1,2\n\n3,4\n")
-    assert list(read_table(path).index) == [4, 6]
+    assert list(read_table(path)[0].index) == [4, 6]
 
 
 def test_ambiguous_numbers_need_a_decimal_mark(read):
@@ -168,7 +168,7 @@ def test_limits(read, monkeypatch, limit):
 
 def test_standard_input(monkeypatch):
     monkeypatch.setattr(sys, "stdin", io.TextIOWrapper(io.BytesIO(PLAIN.encode("utf-16"))))
-    assert read_table("-").to_dict("list") == TABLE
+    assert read_table("-")[0].to_dict("list") == TABLE
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs /dev/fd")
@@ -176,7 +176,7 @@ def test_pipe_by_name():
     source, sink = os.pipe()
     os.write(sink, PLAIN.encode())
     os.close(sink)
-    assert read_table(f"/dev/fd/{source}").to_dict("list") == TABLE
+    assert read_table(f"/dev/fd/{source}")[0].to_dict("list") == TABLE
     os.close(source)
 
 
@@ -199,4 +199,4 @@ def test_choice_of_sheet(read):
 def test_parquet_keeps_types_and_a_named_index(tmp_path):
     frame = pd.DataFrame({"key": ["a", "b"], "x": [1.5, 2.0], "y": pd.array([1, None])}).set_index("key")
     frame.to_parquet(path := tmp_path / "table")
-    assert read_table(path).to_dict("list") == {"key": ["a", "b"], "x": [1.5, 2.0], "y": [1, None]}
+    assert read_table(path)[0].to_dict("list") == {"key": ["a", "b"], "x": [1.5, 2.0], "y": [1, None]}

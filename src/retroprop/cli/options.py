@@ -13,9 +13,22 @@ Item = TypeVar("Item")
 INTERRUPTED = 130
 
 _TABLE = "Reading the table"
-Sheet = Annotated[str | None, Option(help="The workbook's sheet.", rich_help_panel=_TABLE)]
+Sheet = Annotated[str | None, Option(help="The workbook's sheet, or the zip archive's file.", rich_help_panel=_TABLE)]
 Decimal = Annotated[str | None, Option(help="The decimal mark: . or ,", rich_help_panel=_TABLE)]
 Encoding = Annotated[str | None, Option(help="The text's encoding, like cp1250.", rich_help_panel=_TABLE)]
+Header = Annotated[
+    bool | None,
+    Option(
+        "--header/--no-header",
+        help="Whether a row holds the names; without one they are 1, 2, 3, … Inferred if left out.",
+        rich_help_panel=_TABLE,
+    ),
+]
+DateOrder = Annotated[
+    Literal["dmy", "mdy", "ymd"] | None, Option(help="The order of the parts of 01/02/03.", rich_help_panel=_TABLE)
+]
+Missing = Annotated[list[str] | None, Option(help="A cell that means missing, like -999.", rich_help_panel=_TABLE)]
+Label = Annotated[list[str] | None, Option(help="A class that looks missing, like NA.", rich_help_panel=_TABLE)]
 Categorical = Annotated[list[str] | None, Option(help="Read this column as categories.", rich_help_panel=_TABLE)]
 Ignore = Annotated[list[str] | None, Option(help="Leave this column out.", rich_help_panel=_TABLE)]
 Task = Annotated[
@@ -23,7 +36,11 @@ Task = Annotated[
     Option(help="What the target holds; inferred if left out.", rich_help_panel=_TABLE),
 ]
 Source = Annotated[str, Argument(metavar="[DATA]", help="xor, digits, series, or a table with --target.")]
-Target = Annotated[str | None, Option(help="The table's column to predict.")]
+Target = Annotated[list[str] | None, Option(help="The table's column to predict; repeat it for several.")]
+Recipe = Annotated[
+    Literal["default", "book"],
+    Option(help="The book's scales all to [0, 1], and trains sigmoids on the squared error, row by row."),
+]
 Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
 LogDir = Annotated[Path, Option(help="Where TensorBoard's logs and the figures go.")]
 Log = Annotated[bool, Option(help="Write the logs and figures.")]

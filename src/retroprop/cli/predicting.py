@@ -17,36 +17,49 @@ def predict(
     sheet: options.Sheet = None,
     decimal: options.Decimal = None,
     encoding: options.Encoding = None,
+    header: options.Header = None,
+    date_order: options.DateOrder = None,
+    missing: options.Missing = None,
 ) -> None:
-    """Write CSV with one prediction for each row of a table, whose columns are matched by name."""
+    """Write CSV with one prediction for each row of a table, which is read as the training table was."""
     import pandas as pd
 
     from retroprop.reports.spreadsheet import write_csv
     from retroprop.storage.saving import load
-    from retroprop.tables.reading.files import read_table
+    from retroprop.tables.estimators.mixed import MixedModel
+    from retroprop.tables.reading.files import Notation, read_table
     from retroprop.tables.reading.names import find_column
 
-    estimator = load(model)
-    if not hasattr(estimator, "predict"):
+    loaded = load(model)
+    if not hasattr(loaded, "predict"):
         raise ValueError(f"{model} holds a bare net or a run; predict takes a model from `retroprop fit`")
-    if probabilities and not hasattr(estimator, "predict_proba"):
+    fitted = loaded if hasattr(loaded, "answers") else MixedModel.of([loaded])
+    if probabilities and "classes" not in fitted.tasks_:
         raise ValueError("--probabilities is for classes, and this model predicts numbers")
-    columns = estimator.preparation_.columns
-    expected = columns.required if columns else ()
-    table = read_table(data, sheet=sheet, decimal=decimal, encoding=encoding, expected=expected)
+    columns, origin = fitted.columns_, getattr(loaded, "origin_", {})
+    names = [column.name for column in columns.columns] if columns else []
+    table, _ = read_table(
+        data,
+        sheet=sheet,
+        header=header,
+        decimal=decimal,
+        encoding=encoding,
+        date_order=date_order,
+        missing=missing,
+        expected=columns.required if columns else (),
+        earlier=Notation(**origin.get("notation", {})),
+        layouts=[origin.get("columns", names), columns.required, names] if columns else (),
+    )
     kept = [find_column(table, name) for name in keep or ()]
-    inputs = table if columns else table.drop(columns=kept).to_numpy(float)
-    answers = pd.DataFrame(_answers(estimator, inputs, probabilities), table.index)
-    write_csv(pd.concat([table[kept], answers], axis=1), sys.stdout)
+    answers = fitted.answers(table if columns else table.drop(columns=kept).to_numpy(float))
+    output = pd.DataFrame(_output_columns(answers, origin.get("targets"), probabilities), table.index)
+    write_csv(pd.concat([table[kept], output], axis=1), sys.stdout)
 
 
-def _answers(estimator: Any, inputs: Any, probabilities: bool) -> dict[str, Any]:
-    outputs, coding = estimator.outputs(inputs), estimator.coding_
-    predicted = coding.decode(outputs)
-    targets = [predicted] if predicted.ndim == 1 else list(predicted.T)
-    suffixes = [""] if len(targets) == 1 else [f"_{k}" for k in range(1, len(targets) + 1)]
-    answers = {f"prediction{suffix}": values for suffix, values in zip(suffixes, targets, strict=True)}
-    if probabilities:
-        for suffix, labels, shares in zip(suffixes, coding.classes, coding.probabilities(outputs), strict=True):
-            answers |= {f"probability{suffix}_{label}": p.round(6) for label, p in zip(labels, shares.T, strict=True)}
-    return answers
+def _output_columns(answers: list[Any], targets: list[str] | None, probabilities: bool) -> dict[str, Any]:
+    suffixes = [""] if len(answers) == 1 else [f"_{name}" for name in targets or range(1, len(answers) + 1)]
+    output = {f"prediction{suffix}": answer.values for suffix, answer in zip(suffixes, answers, strict=True)}
+    for suffix, answer in zip(suffixes, answers, strict=True):
+        if probabilities:
+            output |= {f"probability{suffix}_{label}": p.round(6) for label, p in answer.probabilities.items()}
+    return output

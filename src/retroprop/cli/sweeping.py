@@ -21,6 +21,7 @@ def _axis(text: str) -> Any:
 def sweep(
     data: options.Source = "xor",
     target: options.Target = None,
+    recipe: options.Recipe = "default",
     seeds: Annotated[int, Option(help="How many seeds each setting gets, from 0.", min=1)] = 100,
     layers: Annotated[list[str] | None, Option(help="Sizes like 2-2-1; repeat it.", rich_help_panel="Axes")] = None,
     hidden: Annotated[list[str] | None, Option(help="Hidden sizes; repeat it.", rich_help_panel="Axes")] = None,
@@ -29,12 +30,12 @@ def sweep(
     weight_decay: Annotated[str | None, _axis("Weight decay.")] = None,
     init_scale: Annotated[str, _axis("A factor on the starting weights.")] = "1",
     activation: Annotated[str, _axis("The hidden activation.")] = "sigmoid",
-    optimizer: Annotated[str, _axis("sgd, nesterov, adam, adamw, rprop or lm.")] = "sgd",
+    optimizer: Annotated[str, _axis("sgd, nesterov, adam, adamw, rmsprop, rprop or lm.")] = "sgd",
     method: Annotated[str, _axis("delta or autograd.")] = "delta",
-    epochs: Annotated[int | None, Option(help="By default 2,000, and 50 for a table.")] = None,
+    epochs: Annotated[int | None, Option(help="By default 2,000, and 50 for a table in the default recipe.")] = None,
     batch_size: Annotated[int | None, Option(help="Rows in an update; 0 is all of them.")] = None,
-    init: Annotated[str, Option(help="scaled, book, normal or zeros.")] = "scaled",
-    shuffle: Annotated[bool, Option(help="Shuffle the rows in each epoch.")] = True,
+    init: Annotated[str | None, Option(help="scaled (the default), he, book, normal or zeros.")] = None,
+    shuffle: Annotated[bool | None, Option(help="Shuffle the rows in each epoch; the book does not.")] = None,
     target_loss: Annotated[float | None, Option(help="A member stops, and succeeds, at this loss.")] = None,
     holdout: Annotated[
         float | None, Option(help="The share of rows to validate on; 0.2 for a table.", min=0, max=0.9)
@@ -54,6 +55,10 @@ def sweep(
     sheet: options.Sheet = None,
     decimal: options.Decimal = None,
     encoding: options.Encoding = None,
+    header: options.Header = None,
+    date_order: options.DateOrder = None,
+    missing: options.Missing = None,
+    label: options.Label = None,
 ) -> None:
     """Train many nets at once: every setting, for every seed."""
     numbers = {"lr": lr, "momentum": momentum, "weight_decay": weight_decay, "init_scale": init_scale}
@@ -69,9 +74,18 @@ def sweep(
     import numpy as np
 
     from retroprop.api import sweeping
+    from retroprop.reports.terminal import show
     from retroprop.training.interruption import Interrupted
 
-    problem = load_problem(data, target, task, categorical, ignore, sheet=sheet, decimal=decimal, encoding=encoding)
+    reading: dict[str, Any] = {"sheet": sheet, "header": header, "decimal": decimal, "encoding": encoding}
+    reading |= {"date_order": date_order, "missing": missing}
+    problem = load_problem(data, target, task, categorical, ignore, label, recipe, **reading)
+    if problem.scaling:
+        show(problem.scaling)
+    if (by_the_book := recipe == "book") and optimizer == "sgd":
+        from retroprop.tables.estimators.book_recipe import RATE
+
+        given.setdefault("lr", RATE)
     rows = len(problem.x)
     held = round(rows * (holdout if holdout is not None else 0.2 if target and rows >= 20 else 0))
     run_sweep = partial(
@@ -81,12 +95,12 @@ def sweep(
         problem.y,
         seeds=range(seeds),
         validation_masks=np.random.default_rng(0).permutation(rows) < held if held else None,
-        epochs=epochs if epochs is not None else 50 if target else 2000,
+        epochs=epochs if epochs is not None else 50 if target and not by_the_book else 2000,
         log_dir=log_dir if log else None,
         output=problem.output,
         loss=problem.loss,
-        init=init,
-        shuffle=shuffle,
+        init=init or ("book" if by_the_book else "scaled"),
+        shuffle=not by_the_book if shuffle is None else shuffle,
         target_loss=target_loss,
         patience=patience,
         engine=engine,

@@ -1,4 +1,4 @@
-"""Cells as text, as missing values and as categories. Within this package an empty cell is ""."""
+"""Cells as text and as missing values. Within this package an empty cell is ""."""
 
 from typing import Any
 
@@ -30,19 +30,13 @@ def value_text(cells: pd.Series) -> pd.Series:
     return text.mask(text.str.lower().isin(NO_VALUE), "")
 
 
-def sample(text: pd.Series) -> pd.Series:
-    """Up to about 1,000 filled cells from all along a column: enough to tell what it holds."""
+def sample(cells: pd.Series) -> pd.Series:
+    """The text of about 1,000 values from all along a column: enough to tell what it holds."""
+    text = value_text(cells.iloc[:: len(cells) // 2000 | 1])
+    if len(text) < len(cells) and (text != "").sum() < 500:  # a column that is mostly empty
+        text = value_text(cells)
     filled = np.flatnonzero(text != "")
     return text.iloc[filled[:: max(1, len(filled) // 1000)]]
-
-
-def label_keys(text: pd.Series) -> pd.Series:
-    """One key for labels that differ in case, spacing, Unicode form or a final `.` or `.0`; "" if missing."""
-    keys = text.str.lower()
-    if keys.str.contains(r"[^ -~]").any():
-        keys = text.str.normalize("NFKC").str.casefold().astype(TEXT)
-    keys = keys.str.replace(r"\s+", " ", regex=True).str.replace(r"^(-?\d+)\.0+$", r"\1", regex=True)
-    return keys.mask(keys.isin(MISSING), "").str.replace(r"([a-z])\.$", r"\1", regex=True)
 
 
 def cell_error(cells: pd.Series, wrong: np.ndarray | pd.Series, problem: str) -> ValueError:

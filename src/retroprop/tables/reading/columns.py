@@ -1,7 +1,8 @@
-"""How each input column is read: as a number, a category or a date, or not at all."""
+"""How each input column is read: as a number, a category, a date or a time, or not at all."""
 
 from collections.abc import Hashable, Iterable
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
+from functools import cached_property
 from typing import Any, Literal
 
 import numpy as np
@@ -9,10 +10,20 @@ import pandas as pd
 from pandas.api.types import is_timedelta64_dtype
 
 from retroprop.tables.reading import limits
-from retroprop.tables.reading.cells import TEXT, as_text, label_keys
-from retroprop.tables.reading.dates import DATE_PARTS, TIME_PARTS, date_numbers, holds_dates, is_day_first, to_dates
+from retroprop.tables.reading.cells import MISSING, as_text
+from retroprop.tables.reading.dates import (
+    DATE_PARTS,
+    TIME_PARTS,
+    date_numbers,
+    first_year,
+    holds_dates,
+    is_day_first,
+    to_dates,
+)
+from retroprop.tables.reading.labels import Levels, count_labels, holds_codes, label_key
 from retroprop.tables.reading.names import find_columns, names_an_identifier
-from retroprop.tables.reading.numerals import number_unit, parse_numbers, to_numbers
+from retroprop.tables.reading.numerals import number_unit, to_numbers
+from retroprop.tables.reading.times import clock, holds_times, short_time_unit, to_hours
 
 _FIT_FIX = "Correct or empty the cell, or name the column in --categorical or --ignore."
 _PREDICT_FIX = "Correct or empty the cell."
@@ -23,30 +34,45 @@ class Column:
     """One column's reading. Its fields are stored in saved models."""
 
     name: str
-    kind: Literal["number", "category", "date", "ignored"]
+    kind: Literal["number", "category", "date", "time", "ignored"]
     detail: str
-    unit: str = ""  # number: what may stand beside the digits
-    levels: list[str] = field(default_factory=list)  # category: the keys in code order; "" is missing
+    unit: str = ""  # number: what may stand beside the digits; time: what 12:30 counts
+    levels: list[str] = field(default_factory=list)  # category: the labels in code order; "" is missing
     day_first: bool | None = None  # date: the order in 01/02/2024, if fitting met that form
+    first_year: int | None = None  # date: the earliest that a year of two digits can be
     with_time: bool = False  # date: whether the time of day is an input
 
     @property
     def number_names(self) -> list[str]:
         if self.kind == "date":
             return [f"{self.name} ({part})" for part in DATE_PARTS + (TIME_PARTS if self.with_time else ())]
+        if self.kind == "time":
+            return [f"{self.name} ({part})" for part in ("hours", *TIME_PARTS)]
         return [self.name] if self.kind == "number" else []
 
     def numbers(self, cells: pd.Series) -> list[np.ndarray]:
         if self.kind == "date":
-            return date_numbers(to_dates(cells, self.day_first, _PREDICT_FIX), self.with_time)
+            return date_numbers(to_dates(cells, self.day_first, self.first_year, _PREDICT_FIX), self.with_time)
+        if self.kind == "time":
+            hours = to_hours(cells, self.unit, _PREDICT_FIX)
+            return [hours, np.sin(hours * np.pi / 12), np.cos(hours * np.pi / 12)]
         return [to_numbers(_durations_in_seconds(cells), self.unit, _PREDICT_FIX)]
 
-    def span(self, low: float, high: float) -> str:
-        return f"{low:g} to {high:g}"
-
     def codes(self, cells: pd.Series) -> np.ndarray:
-        positions, keys = _category_keys(cells)
-        return pd.Index(self.levels, dtype=TEXT).get_indexer(keys)[positions]
+        positions, spellings = pd.factorize(as_text(cells))
+        return np.array([self._levels.code(spelling) for spelling in spellings.tolist()], np.int32)[positions]
+
+    def span(self, low: float, high: float) -> str:
+        """In words, a range of the column's first number."""
+        if self.kind == "date":
+            return " to ".join(str(np.datetime64(int(days // 1), "D")) for days in (low, high))
+        if self.kind == "time":
+            return f"{clock(low)} to {clock(high)}"
+        return f"{low:g} to {high:g}" + (f" {self.unit}" if self.unit not in ("", "%") else "")
+
+    @cached_property
+    def _levels(self) -> Levels:
+        return Levels(self.levels)
 
 
 @dataclass(frozen=True)
@@ -86,12 +112,14 @@ class Columns:
         Code -1 stands for a value that fitting never met, or met too rarely to give it a level.
         """
         labels = find_columns(frame, self.required)
-        for column, label in zip(self.of_kind("number", "category", "date"), labels, strict=True):
+        for column, label in zip(self.of_kind("number", "category", "date", "time"), labels, strict=True):
             if str(label) != column.name and labels.count(label) > 1:  # `x` may not stand in for `X` too
                 raise ValueError(f"The table has no column {column.name!r}.")
         cells = {name: frame[label] for name, label in zip(self.required, labels, strict=True)}
         numbers = np.empty((len(frame), len(self.number_names)), dtype=np.float64)
-        parts = (part for column in self.of_kind("number", "date") for part in column.numbers(cells[column.name]))
+        parts = (
+            part for column in self.of_kind("number", "date", "time") for part in column.numbers(cells[column.name])
+        )
         for k, part in enumerate(parts):
             numbers[:, k] = part
         codes = np.empty((len(frame), len(self.level_counts)), dtype=np.int32)
@@ -133,7 +161,10 @@ def _read(cells: pd.Series, categorical: bool) -> tuple[Column, str]:
     cells = _durations_in_seconds(cells)
     if categorical or isinstance(cells.dtype, pd.CategoricalDtype):
         return _read_categories(cells, asked=categorical)
-    if (unit := number_unit(cells)) is not None:
+    unit = number_unit(cells)
+    if unit != "" and holds_times(cells):  # before units, or 3 PM would be a measurement
+        return _read_times(cells)
+    if unit is not None and not holds_codes(cells):
         return _read_numbers(cells, unit)
     if holds_dates(cells):
         return _read_dates(cells)
@@ -141,63 +172,60 @@ def _read(cells: pd.Series, categorical: bool) -> tuple[Column, str]:
 
 
 def _read_numbers(cells: pd.Series, unit: str) -> tuple[Column, str]:
-    name, numbers = str(cells.name), to_numbers(cells, unit, _FIT_FIX)
+    numbers = to_numbers(cells, unit, _FIT_FIX)
+    column, doubt = _with_span(Column(str(cells.name), "number", "", unit=unit), numbers)
     present = numbers[~np.isnan(numbers)]
-    if not len(present):
-        return Column(name, "ignored", "empty"), ""
-    missing = len(numbers) - len(present)
-    span = f"{present.min():g} to {present.max():g}" + (f" {unit}" if unit not in ("", "%") else "")
-    column = Column(name, "number", span + _missing_note(missing), unit=unit)
-    if not missing and present.min() == present.max():
-        return column, "constant"
     # Values alone cannot tell a row number from x = 1..50, so the name must say so too.
-    if names_an_identifier(name) and (present % 1 == 0).all() and len(np.unique(present)) > 0.9 * len(present):
-        return column, "identifier or row number"
-    return column, ""
+    if names_an_identifier(cells.name) and (present % 1 == 0).all() and len(np.unique(present)) > 0.9 * len(present):
+        return column, doubt or "identifier or row number"
+    return column, doubt
+
+
+def _read_times(cells: pd.Series) -> tuple[Column, str]:
+    unit = short_time_unit(cells)
+    return _with_span(Column(str(cells.name), "time", "", unit=unit), to_hours(cells, unit, _FIT_FIX))
 
 
 def _read_dates(cells: pd.Series) -> tuple[Column, str]:
-    name, day_first = str(cells.name), is_day_first(cells)
-    dates = to_dates(cells, day_first, _FIT_FIX).dropna()
-    if dates.empty:
-        return Column(name, "ignored", "empty"), ""
-    detail = f"{dates.min().date()} to {dates.max().date()}" + _missing_note(len(cells) - len(dates))
-    with_time = bool((dates != dates.normalize()).any())
-    column = Column(name, "date", detail, day_first=day_first, with_time=with_time)
-    return column, "constant" if dates.min() == dates.max() else ""
+    day_first, year = is_day_first(cells), first_year(cells)
+    days = date_numbers(to_dates(cells, day_first, year, _FIT_FIX), with_time=False)[0]
+    with_time = bool((days % 1 > 0).any())
+    return _with_span(
+        Column(str(cells.name), "date", "", day_first=day_first, first_year=year, with_time=with_time), days
+    )
+
+
+def _with_span(column: Column, numbers: np.ndarray) -> tuple[Column, str]:
+    present = numbers[~np.isnan(numbers)]
+    if not len(present):
+        return Column(column.name, "ignored", "empty"), ""
+    low, high, missing = present.min(), present.max(), len(numbers) - len(present)
+    column = replace(column, detail=column.span(low, high) + _missing_note(missing))
+    return column, "constant" if low == high and not missing else ""
 
 
 def _read_categories(cells: pd.Series, *, asked: bool) -> tuple[Column, str]:
-    name, (positions, keys) = str(cells.name), _category_keys(cells)
-    counts = pd.Series(np.bincount(positions)).groupby(keys.array).sum()
-    missing = int(counts.get("", 0))
-    counts = counts.drop("", errors="ignore")
-    if counts.empty:
-        return Column(name, "ignored", "empty"), ""
-    mostly_distinct = len(counts) > 0.9 * counts.sum()
-    if mostly_distinct and len(counts) >= 20 and not asked:
+    name, text = str(cells.name), as_text(cells)
+    spellings = text[~text.str.lower().isin(MISSING)]
+    mostly_distinct = (distinct := spellings.nunique()) > 0.9 * len(spellings)
+    if mostly_distinct and distinct >= 20 and not asked:
         return Column(name, "ignored", "identifier or free text"), ""
-    kept = counts.sort_values(ascending=False, kind="stable").index[: limits.MAX_LEVELS - bool(missing)]
-    examples = ", ".join(keys.index[keys == key][0][:20] for key in kept[:3]) + ", ..." * (len(kept) > 3)
+    labels = count_labels(text)
+    missing, counts = labels.counts.pop("", 0), labels.counts
+    if not counts:
+        return Column(name, "ignored", "empty"), ""
+    kept = [label for label, _ in counts.most_common(limits.MAX_LEVELS - bool(missing))]
+    examples = ", ".join(label[:20] for label in kept[:3]) + ", ..." * (len(kept) > 3)
     detail = f"{len(counts):,} value{'s' * (len(counts) > 1)}: {examples}"
     if len(kept) < len(counts):
         detail += f"; the {len(counts) - len(kept):,} rarest pooled"
-    levels = sorted(kept) + [""] * bool(missing)
+    if labels.joined:
+        detail += f"; {labels.joined}"
+    levels = sorted(kept, key=label_key) + [""] * bool(missing)
     column = Column(name, "category", detail + _missing_note(missing), levels=levels)
     if len(levels) == 1:
         return column, "constant"
     return column, "identifier" if mostly_distinct and names_an_identifier(name) and not asked else ""
-
-
-def _category_keys(cells: pd.Series) -> tuple[np.ndarray, pd.Series]:
-    """Each cell's position among the distinct cells, and their keys: one for 7, "7.0" and "007"."""
-    positions, distinct = pd.factorize(as_text(cells))
-    keys = label_keys(pd.Series(distinct))
-    digits = keys[keys.str.fullmatch(r"(?:[-+]?[\d.]+(?:e[-+]?\d+)?|true|false)")]
-    numbers, _ = parse_numbers(digits)
-    exact = np.abs(numbers) < 1e15  # longer codes would lose digits
-    keys.loc[digits.index[exact]] = [f"{number + 0.0:.15g}" for number in numbers[exact]]
-    return positions, keys.set_axis(distinct)
 
 
 def _durations_in_seconds(cells: pd.Series) -> pd.Series:

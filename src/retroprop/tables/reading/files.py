@@ -1,205 +1,133 @@
-"""Reading a user's table from CSV, TSV, a workbook or Parquet."""
+"""Reading a user's table from a file of any format."""
 
-import csv
-import io
-import re
-import sys
 import warnings
-import zipfile
-from collections import Counter
-from collections.abc import Iterator, Sequence
-from itertools import chain, islice
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
-import chardet
 import numpy as np
 import pandas as pd
 import pyarrow as pa
-import pyarrow.parquet as pq
-from python_calamine import CalamineError, CalamineWorkbook, SheetVisibleEnum
 
 from retroprop.tables.reading import limits
-from retroprop.tables.reading.layout import (
-    HEAD_ROWS,
-    Row,
-    build_table,
-    column_names,
-    count_expected,
-    count_numbers,
-    filled,
-    find_header,
-)
-from retroprop.tables.reading.names import name_key
+from retroprop.tables.reading.arff import is_arff, read_arff
+from retroprop.tables.reading.dates import DATE_ORDERS, with_clear_dates
+from retroprop.tables.reading.delimited import decoded, detect_encoding, read_delimited
+from retroprop.tables.reading.header import Header, Row, find_header
+from retroprop.tables.reading.layout import column_names, cut_table
 from retroprop.tables.reading.numerals import with_decimal_points
+from retroprop.tables.reading.sources import read_bytes, unpacked
+from retroprop.tables.reading.workbooks import WORKBOOK_SIGNATURES, read_workbook
 
-_SEPARATORS = "\t;|,"  # the comma loses ties, because it is also a decimal mark
-# One code page only: given a choice, detectors take the few accents of a Western table for Czech or Russian.
-_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-_WORKBOOK_SIGNATURES = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+
+@dataclass(frozen=True)
+class Notation:
+    """How a table was written. A model keeps it, so that new rows are read as the training rows were."""
+
+    header: bool = True
+    separator: str | None = None
+    decimals: dict[str, str] = field(default_factory=dict)  # the mark of each column of numbers
+    encoding: str | None = None  # this and the rest, if the user gave them
+    date_order: str | None = None
+    missing: Sequence[str] = ()
 
 
 def read_table(
     source: str | Path,
     *,
     sheet: str | None = None,
+    header: bool | None = None,
     decimal: str | None = None,
     encoding: str | None = None,
+    date_order: str | None = None,
+    missing: Sequence[str] | None = None,
     expected: Sequence[str] = (),
-) -> pd.DataFrame:
+    earlier: Notation | None = None,
+    layouts: Sequence[Sequence[str]] = (),
+) -> tuple[pd.DataFrame, Notation]:
     """Read a file, or standard input for "-". Its content decides the format, not its name.
 
     Parquet keeps its types. Other cells stay text, so that labels keep their spelling; only numbers are
     rewritten, with a decimal point and no thousands separator. Empty cells are NaN. The index holds the
-    rows' numbers in the file. `expected` names columns that help to find the header and the sheet.
+    rows' numbers in the file.
+
+    `expected` names columns that help to find the header and the sheet. `earlier` settles what the file
+    leaves open. Without a header, the columns take the names in `layouts` that match their count, or 1, 2, 3, …
     """
     if decimal not in (None, ".", ","):
         raise ValueError(f"The decimal mark must be '.' or ',', not {decimal!r}.")
-    content = _read_bytes(source)
-    if content.startswith(_WORKBOOK_SIGNATURES):
-        table = _read_workbook(content, sheet, decimal, expected)
+    if date_order not in (None, *DATE_ORDERS):
+        raise ValueError(f"The order of dates must be one of {', '.join(DATE_ORDERS)}, not {date_order!r}.")
+    earlier = earlier or Notation()
+    missing = [*earlier.missing, *(missing or ())]
+    notation = Notation(encoding=encoding, date_order=date_order or earlier.date_order, missing=missing)
+    content, sheet = unpacked(read_bytes(source), sheet)
+    is_number = None
+    if content.startswith(WORKBOOK_SIGNATURES):
+        grid, is_number = read_workbook(content, sheet, expected)
     elif sheet is not None:
-        raise ValueError(f"--sheet {sheet} was given, but {source} is not a workbook.")
+        raise ValueError(f"--sheet {sheet} was given, but {source} is not a workbook or a zip archive.")
     elif content.startswith(b"PAR1\x15") or content.endswith(b"\0PAR1"):
-        return _read_parquet(content)
+        return _as_told(_read_parquet(content), notation), notation
+    elif is_arff(text := decoded(content, encoding or detect_encoding(content, earlier.encoding))):
+        return _as_told(read_arff(text), notation), notation
     else:
-        table = _read_delimited(content, encoding, decimal, expected)
-    return table.mask(table == "")
+        # Where one input was written with a decimal comma, `2,5` without a header is one number.
+        lone_number = not earlier.header and [earlier.decimals.get(name) for name in expected] == [","]
+        grid = read_delimited(text, expected, earlier.separator if lone_number else None)
+
+    found = find_header(grid, expected, header, usual=earlier.header)
+    if not (has_header := bool(found.names)):
+        found = found._replace(names=_names_by_position(found, header is None and earlier.header, layouts))
+    table, separator = cut_table(grid, found), grid.separator
+    stored = None
+    if is_number is not None:  # only cells that hold text can have a decimal comma
+        is_number = is_number.set_axis(column_names(found.names), axis=1).set_axis(is_number.index + 1)
+        is_number = is_number.loc[table.index, table.columns]
+        table, stored = table.mask(is_number, ""), table
+    alike = separator == earlier.separator or table.shape[1] == 1
+    # In a file of another make, the earlier marks decide nothing, but a decimal comma still casts doubt on 1.234.
+    point_is_usual = (separator in (",", " ", None) or table.shape[1] == 1) and "," not in earlier.decimals.values()
+    table, decimals = with_decimal_points(
+        table, decimal, earlier.decimals if alike else {}, point_is_usual=point_is_usual or separator is None
+    )
+    table = _as_told(table if stored is None else table.mask(is_number, stored), notation)
+    return table.mask(table == ""), replace(notation, header=has_header, separator=separator, decimals=decimals)
 
 
-def _read_bytes(source: str | Path) -> bytes:
-    try:
-        if str(source) == "-":
-            content = sys.stdin.buffer.read(limits.MAX_BYTES + 1)
-        else:
-            limits.check_limit(Path(source).stat().st_size, limits.MAX_BYTES, "bytes")
-            with Path(source).open("rb") as stream:
-                content = stream.read(limits.MAX_BYTES + 1)  # a pipe does not tell its size
-    except FileNotFoundError:
-        raise FileNotFoundError(f"There is no file {source}.") from None
-    except OSError as error:
-        raise ValueError(f"Cannot read {source}: {error.strerror}.") from error
-    limits.check_limit(len(content), limits.MAX_BYTES, "bytes")
-    return content
+def _names_by_position(found: Header, surprise: bool, layouts: Sequence[Sequence[str]]) -> Row:
+    """`surprise` says that neither the user nor the training table has announced that there is no header."""
+    row, width = found.first_row + 1, found.width
+    if surprise and layouts:
+        raise ValueError(
+            f"Row {row} reads like data, so the file has no header. Add one, or give --no-header if its columns "
+            f"stand in this order: {', '.join(layouts[-1][:20])}."
+        )
+    if surprise:
+        warnings.warn(
+            f"Row {row} reads like data, so the columns are named 1 to {width}. If it holds the names, give --header.",
+            stacklevel=3,
+        )
+    fitting = [names for names in layouts if len(names) == width]
+    if layouts and not fitting:
+        raise ValueError(
+            f"The file has no header and {width} columns. The model takes {len(layouts[0])} as in training, "
+            f"or {len(layouts[-1])} without the target."
+        )
+    return list(fitting[0]) if fitting else [str(k + 1) for k in range(width)]
 
 
-def _read_delimited(content: bytes, encoding: str | None, decimal: str | None, expected: Sequence[str]) -> pd.DataFrame:
-    limits.check_limit(content.count(b"\n") - HEAD_ROWS, limits.MAX_ROWS, "rows")
-    encoding = encoding or _detect_encoding(content)
-    try:
-        lines = io.TextIOWrapper(io.BytesIO(content), encoding=encoding)
-        top = [lines.readline().lstrip("\ufeff"), *islice(lines, HEAD_ROWS)]
-        if declared := re.match(r'"?sep=(.)', top[0], re.IGNORECASE):
-            top[0] = "\n"
-        separator = declared[1] if declared else _choose_separator(top, expected)
-        rows = _split(chain(top, lines), separator)
-        head = list(islice(rows, HEAD_ROWS))
-        header = find_header(head, expected)
-        table = build_table(head[header], chain(head[header + 1 :], rows), header + 2)
-    except (UnicodeError, LookupError) as error:
-        raise ValueError(f"Cannot read the file as {encoding} ({error}). Check --encoding.") from error
-    return with_decimal_points(table, decimal, point_is_usual=separator == "," or table.shape[1] == 1)
-
-
-def _detect_encoding(content: bytes) -> str:
-    encoding = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)["encoding"]
-    if encoding is None:
-        raise ValueError("The file is not CSV, a workbook or Parquet. If it is text, give its --encoding.")
-    if not encoding.lower().startswith(("utf", "ascii")):
-        warnings.warn(f"The file is read as {encoding}. If letters look wrong, give --encoding.", stacklevel=2)
-    return encoding
-
-
-def _choose_separator(lines: list[str], expected: Sequence[str]) -> str:
-    """The separator that gives most rows one width. A title above the header misleads library sniffers."""
-
-    def agreement(separator: str) -> int:
-        try:
-            rows = list(filter(filled, csv.reader(lines, delimiter=separator, skipinitialspace=True)))
-        except csv.Error:
-            return 0
-        widths = Counter(len(row) for row in rows if len(row) > 1)
-        if not widths:
-            return 0
-        first_split = next(row for row in rows if len(row) > 1)
-        # Under a lone name, `1,5` is one number and `Smith, Ann` one value.
-        values = count_numbers(first_split) == len(first_split) or count_expected(rows[0], expected)
-        if len(rows[0]) == 1 and values and not count_expected(first_split, expected):
-            return 0
-        return max(widths.values())
-
-    return max(_SEPARATORS, key=agreement)
-
-
-def _split(lines: Iterator[str], separator: str) -> Iterator[Row]:
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-    last_good_line = 0
-    try:
-        for row in reader:
-            last_good_line = reader.line_num
-            yield [] if len(row) == 1 and row[0].startswith("```") else row  # a pasted code fence
-    except csv.Error as error:
-        raise ValueError(f"Line {last_good_line + 1} has an unclosed or misplaced quote ({error}).") from error
-
-
-def _read_workbook(content: bytes, sheet: str | None, decimal: str | None, expected: Sequence[str]) -> pd.DataFrame:
-    try:
-        if content.startswith(b"PK"):
-            unpacked = sum(part.file_size for part in zipfile.ZipFile(io.BytesIO(content)).infolist())
-            limits.check_limit(unpacked, limits.MAX_BYTES, "bytes when unpacked")
-        book = CalamineWorkbook.from_filelike(io.BytesIO(content))
-        chosen = book.get_sheet_by_name(_choose_sheet(book, sheet, expected), load_merged_cells=False)
-        limits.check_shape(chosen.total_height, chosen.total_width)
-        values = chosen.to_python(skip_empty_area=False)
-    except (CalamineError, zipfile.BadZipFile) as error:
-        raise ValueError(f"The file is not a workbook that can be read: {error}") from error
-    head = [_row_text(row) for row in values[:HEAD_ROWS]]
-    header = find_header(head, expected)
-    table = build_table(head[header], map(_row_text, values[header + 1 :]), header + 2)
-    # Only cells that hold text can have a decimal comma: the number 1.234 is never a thousand.
-    floats = [[type(value) is float for value in row] for row in values]
-    is_typed = pd.DataFrame(floats, range(1, len(values) + 1), column_names(head[header])).loc[
-        table.index, table.columns
-    ]
-    return with_decimal_points(table.mask(is_typed, ""), decimal, point_is_usual=True).mask(is_typed, table)
-
-
-def _choose_sheet(book: CalamineWorkbook, sheet: str | None, expected: Sequence[str]) -> str:
-    """The sheet asked for, or else the only visible one that holds the table."""
-    if sheet is not None:
-        for name in book.sheet_names:
-            if name_key(name) == name_key(sheet):
-                return name
-        raise ValueError(f"The workbook has no sheet {sheet!r}. Its sheets are {book.sheet_names}.")
-    visible = [s.name for s in book.sheets_metadata if s.visible == SheetVisibleEnum.Visible]
-    if len(visible) == 1:
-        return visible[0]
-    scores = {}
-    for name in visible:
-        values = book.get_sheet_by_name(name, load_merged_cells=False).to_python(nrows=HEAD_ROWS)
-        head = [_row_text(row) for row in values]
-        if head:
-            wide = max(len(filled(row)) for row in head) > 1
-            scores[name] = (max(count_expected(row, expected) for row in head), wide)
-    best = [name for name, score in scores.items() if score == max(scores.values())]
-    if not best:
-        raise ValueError("The workbook is empty.")
-    if len(best) > 1:
-        raise ValueError(f"The table could be on any of the sheets {best}. Choose one with --sheet.")
-    return best[0]
-
-
-def _row_text(row: Sequence[object]) -> Row:
-    return [_cell_text(value) for value in row]
-
-
-def _cell_text(value: object) -> str:
-    """A cell as the spreadsheet shows it: 7 and TRUE, not 7.0 and True."""
-    if isinstance(value, bool):
-        return str(value).upper()
-    return str(value).removesuffix(".0") if isinstance(value, float) else str(value)
+def _as_told(table: pd.DataFrame, notation: Notation) -> pd.DataFrame:
+    """The table after the user's --missing and --date-order."""
+    if notation.missing:
+        numbers = pd.to_numeric(pd.Series(notation.missing), errors="coerce").dropna()
+        table = table.mask(table.isin([*notation.missing, *numbers]))
+    return table.apply(with_clear_dates, order=notation.date_order) if notation.date_order else table
 
 
 def _read_parquet(content: bytes) -> pd.DataFrame:
+    import pyarrow.parquet as pq
+
     try:
         file = pq.ParquetFile(pa.BufferReader(content))
         limits.check_shape(file.metadata.num_rows, file.metadata.num_columns)

@@ -1,6 +1,7 @@
 """Numbers as people write them: decimal commas, grouped thousands, currencies and units."""
 
 import re
+from collections.abc import Mapping
 
 import numpy as np
 import pandas as pd
@@ -8,6 +9,7 @@ import pyarrow as pa
 from pandas.api.types import is_bool_dtype, is_complex_dtype, is_numeric_dtype
 
 from retroprop.tables.reading.cells import cell_error, sample, value_text
+from retroprop.tables.reading.names import name_key
 
 _GROUPING = " '’\u00a0\u202f"
 _CURRENCY = "[$€£¥₹]"
@@ -26,35 +28,44 @@ def _pattern(decimal: str, *, units: bool) -> str:
 
 
 NUMERAL = f"(?:{_pattern('.', units=False)}|{_pattern(',', units=False)})"
-_QUANTITY = f"(?:{_pattern('.', units=True)}|{_pattern(',', units=True)})"
+QUANTITY = f"(?:{_pattern('.', units=True)}|{_pattern(',', units=True)})"
 
 
-def with_decimal_points(table: pd.DataFrame, decimal: str | None, *, point_is_usual: bool) -> pd.DataFrame:
-    """A table of text with `1.234,5` and `1,234.5` both rewritten as `1234.5`.
+def with_decimal_points(
+    table: pd.DataFrame, decimal: str | None, earlier: Mapping[str, str], *, point_is_usual: bool
+) -> tuple[pd.DataFrame, dict[str, str]]:
+    """A table of text with `1.234,5` and `1,234.5` both rewritten as `1234.5`, and each column's decimal mark.
 
-    A cell such as `1,234` follows `decimal`, or else the clear cells of its column, or else those of the
-    whole table. With none, `1.234` is taken as written if `point_is_usual`, and anything else is refused.
+    A cell such as `1,234` follows `decimal`, or else the clear cells of its column, or else the column's `earlier`
+    mark, or else the clear cells of the whole table. With none, `1.234` is taken as written if `point_is_usual`,
+    and anything else is refused.
     """
-    numeric = [name for name in table if sample(value_text(table[name])).str.fullmatch(_QUANTITY).mean() >= 0.5]
+    numeric = [name for name in table if sample(table[name]).str.fullmatch(QUANTITY).mean() >= 0.5]
     marked = any(table[name].str.contains(rf"[,{_GROUPING}]\d").any() for name in numeric)
     if not marked and (decimal == "." or (decimal is None and point_is_usual)):
-        return table
+        return table, {name: "." for name in numeric if decimal or table[name].str.contains(".", regex=False).any()}
     fits = {name: {m: table[name].str.fullmatch(_pattern(m, units=True)) for m in ".,"} for name in numeric}
     shown = {name: _marks_shown(fits[name]) for name in numeric}
     shown_anywhere = set().union(*shown.values())
-    table = table.copy(deep=False)
+    marks_by_key = {name_key(name): {mark} for name, mark in earlier.items()}
+    remembered = {name: marks_by_key.get(name_key(name)) for name in numeric}
+    if any(shown[name] and shown[name] != remembered[name] for name in numeric if remembered[name]):
+        remembered = dict.fromkeys(numeric)  # this file is written otherwise
+    table, decimals = table.copy(deep=False), {}
     for name in numeric:
         text, fit = table[name], fits[name]
-        marks = {decimal} if decimal else shown[name] or shown_anywhere
+        marks = {decimal} if decimal else shown[name] or remembered[name] or shown_anywhere
         if decimal and shown[name] - marks:
             raise cell_error(text, (fit["."] | fit[","]) & ~fit[decimal], f"contradicts --decimal {decimal!r}.")
-        if len(marks) != 1:
+        if len(marks) == 1:
+            [decimals[name]] = marks
+        else:
             usual = point_is_usual and "," not in shown[name]
             _refuse_ambiguous(text, fit["."] & fit[","] & text.str.contains("," if usual else "[.,]"))
         for mark in sorted(marks or {"."}, reverse=True):
             text = text.mask(fit[mark], _rewrite(table[name], mark))
         table[name] = text
-    return table
+    return table, decimals
 
 
 def _marks_shown(fits: dict[str, pd.Series]) -> set[str]:
@@ -83,12 +94,12 @@ def number_unit(cells: pd.Series) -> str | None:
     """
     if is_typed_number(cells):
         return ""
-    text = sample(value_text(cells)).str.normalize("NFKC")
+    text = sample(cells).str.normalize("NFKC")
     numerals = text.str.fullmatch(NUMERAL)
     varied = text[numerals].nunique() >= max(5, 0.8 * text.nunique())
     if numerals.mean() >= 0.5 or varied:
         return ""
-    quantities = text[text.str.fullmatch(_QUANTITY) & ~numerals]
+    quantities = text[text.str.fullmatch(QUANTITY) & ~numerals]
     units = quantities.str.replace(r"[-+−\d.,' ]", "", regex=True).value_counts()
     if units.empty:
         return None

@@ -1,14 +1,16 @@
-"""The column to predict: finding it, and telling classes from numbers."""
+"""The columns to predict: finding them, and telling classes from numbers."""
 
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import numpy as np
 import pandas as pd
 
-from retroprop.tables.reading.cells import as_text, label_keys
+from retroprop.tables.reading.cells import as_text
+from retroprop.tables.reading.labels import count_labels, holds_codes, label_key
 from retroprop.tables.reading.limits import MAX_CLASSES
-from retroprop.tables.reading.names import find_column, names_an_identifier
+from retroprop.tables.reading.names import find_columns, names_an_identifier
 from retroprop.tables.reading.numerals import number_unit, parse_numbers, to_numbers
 
 Task = Literal["classes", "numbers"]
@@ -17,35 +19,59 @@ _FEW_VALUES = 10  # the ten digits are classes; more whole numbers than that are
 
 @dataclass(frozen=True)
 class Target:
-    inputs: pd.DataFrame  # without the target, and without the rows where it is missing
-    values: np.ndarray  # float64, or an object array of labels in their commonest spelling
     name: str
+    values: np.ndarray  # float64, or an object array of labels in their commonest spelling
     task: Task
     reason: str
-    dropped_rows: int
+    notes: list[str]  # what was decided about doubtful cells
 
 
-def split_target(frame: pd.DataFrame, target: str, task: Task | None = None) -> Target:
-    """Part a table into inputs and target. `task` overrides what the target's values suggest."""
+def split_targets(
+    frame: pd.DataFrame, names: Sequence[str], task: Task | None = None, labels: Collection[str] = ()
+) -> tuple[pd.DataFrame, list[Target]]:
+    """Part a table into inputs and targets, without the rows where a target is missing.
+
+    `task` overrides what the targets' values suggest. `labels` are classes even if they look missing, as NA does.
+    """
     if task not in (None, "classes", "numbers"):
         raise ValueError(f"The task must be 'classes' or 'numbers', not {task!r}.")
-    label = find_column(frame, target)
-    cells, name = frame[label], str(label)
-    unit = number_unit(cells)
-    numbers_asked = task == "numbers"
+    found = find_columns(frame, names)
+    if len(set(found)) < len(found):
+        raise ValueError("--target names one column twice.")
+    targets = [_read_target(frame[column], task, labels) for column in found]
+    present = np.logical_and.reduce([~pd.isna(target.values) for target in targets])
+    targets = [replace(target, values=target.values[present]) for target in targets]
+    for target in targets:
+        _check_learnable(target, numbers_asked=task == "numbers")
+    return frame.drop(columns=found)[present], targets
+
+
+def _read_target(cells: pd.Series, task: Task | None, labels: Collection[str]) -> Target:
+    unit, text, notes = number_unit(cells), as_text(cells), []
     task, reason = (task, "as asked") if task else _infer_task(cells, unit)
     if task == "numbers":
         values = to_numbers(cells, unit or "", "Correct or empty the cell, or use --task classes.")
     else:
-        values = _labels(cells)
-    present = ~pd.isna(values)
-    values = values[present]
-    _check_learnable(name, values, task, numbers_asked)
-    return Target(frame.drop(columns=[label])[present], values, name, task, reason, int((~present).sum()))
+        read = count_labels(text, labels)
+        values = text.map(read.of_spelling).to_numpy(object)
+        values[values == ""] = None
+        notes += [f"{read.joined}."] if read.joined else []
+        notes += [
+            f"{label!r} is read as a class, like the codes beside it. If it means missing, give --missing {label}."
+            for label in read.counts
+            if label and not label_key(label) and label not in labels
+        ]
+        if alike := read.alike():
+            notes.append(f"{' and '.join(map(repr, alike))} are different classes, since neither is a rare spelling.")
+    if (absent := pd.isna(values)).any():
+        notes.append(f"{absent.sum():,} rows without a target are left out.")
+        if task == "classes" and (words := [word for word in text[absent].unique() if word.isalpha()]):
+            notes.append(f"If {words[0]!r} is a class and not a missing value, give --label {words[0]}.")
+    return Target(str(cells.name), values, task, reason, notes)
 
 
 def _infer_task(cells: pd.Series, unit: str | None) -> tuple[Task, str]:
-    if unit is None or isinstance(cells.dtype, pd.CategoricalDtype):
+    if unit is None or isinstance(cells.dtype, pd.CategoricalDtype) or holds_codes(cells):
         return "classes", "its values are labels"
     numbers, words = parse_numbers(cells, unit)
     numbers = numbers[~np.isnan(numbers)]
@@ -62,21 +88,12 @@ def _infer_task(cells: pd.Series, unit: str | None) -> tuple[Task, str]:
     return "numbers", f"it has {len(distinct):,} different numbers"
 
 
-def _labels(cells: pd.Series) -> np.ndarray:
-    """Each cell's label in the commonest of its spellings; None where missing."""
-    positions, distinct = pd.factorize(as_text(cells))
-    spellings = pd.DataFrame({"text": distinct, "count": np.bincount(positions)})
-    spellings["key"] = label_keys(spellings["text"])
-    commonest = spellings.sort_values("count", ascending=False, kind="stable").groupby("key")["text"]
-    labels = commonest.transform("first").sort_index().to_numpy(dtype=object)
-    return np.where(spellings["key"] == "", np.array(None), labels)[positions]
-
-
-def _check_learnable(name: str, values: np.ndarray, task: Task, numbers_asked: bool) -> None:
+def _check_learnable(target: Target, numbers_asked: bool) -> None:
+    name, values, task = target.name, target.values, target.task
     distinct = pd.unique(values)
     if len(distinct) < 2:
         holds = f"only one value, {str(distinct[0])!r}" if len(distinct) else "no values"
-        raise ValueError(f"The target {name!r} has {holds}, so there is nothing to learn.")
+        raise ValueError(" ".join([f"The target {name!r} has {holds}, so there is nothing to learn.", *target.notes]))
     mostly_distinct = len(distinct) >= 20 and len(distinct) > 0.9 * len(values)
     labels_rows = task == "classes" or (names_an_identifier(name) and (values % 1 == 0).all())
     if mostly_distinct and labels_rows and not numbers_asked:
