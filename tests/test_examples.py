@@ -1,23 +1,26 @@
-"""The code in the README and the docs, and a short form of each script."""
+"""The code in the README, the docs and the tutorial, and a short form of each script."""
 
 import re
 import subprocess
 import sys
 from pathlib import Path
 
+import nbformat
 import numpy as np
 import pytest
 
 import retroprop as rp
+from tests.notebooks import executed, shown
 from tests.support import python
 
 pytestmark = pytest.mark.examples
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+TUTORIALS = [ROOT / "docs/tutorial.ipynb", ROOT / "docs/tutorial.es.ipynb"]
 
 
 def code_of(page):
-    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text(), re.DOTALL | re.MULTILINE))
+    return "\n".join(re.findall(r"^```python\n(.*?)^```", page.read_text("utf-8"), re.DOTALL | re.MULTILINE))
 
 
 def run(*arguments, cwd):
@@ -28,13 +31,24 @@ def run(*arguments, cwd):
 
 @pytest.mark.parametrize("page", list(filter(code_of, PAGES)), ids=lambda page: page.name)
 def test_a_pages_code_runs(page, tmp_path):
-    assert python(code_of(page) + "\nprint('the end')", cwd=tmp_path).endswith("the end\n")
+    assert python(code_of(page) + "\nprint('the end')", cwd=tmp_path, MPLBACKEND="agg").endswith("the end\n")
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+@pytest.mark.parametrize("page", PAGES + TUTORIALS, ids=lambda page: page.name)
 def test_a_pages_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text())
+    targets = re.findall(r"\]\((?!http|#)([^)#]+)", page.read_text("utf-8"))
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+def test_the_tutorial_runs_and_has_the_same_code_in_both_languages(tmp_path):
+    english, spanish = (
+        [cell.source if cell.cell_type == "code" else None for cell in nbformat.read(path, 4).cells]
+        for path in TUTORIALS
+    )
+    assert english == spanish
+    notebook, _ = executed(filter(None, english), tmp_path)
+    assert [output.text for cell in notebook.cells for output in cell.outputs if output.get("name") == "stderr"] == []
+    assert sum('type="range"' in page for cell in notebook.cells for page in shown(cell, "text/html")) == 2
 
 
 def test_the_reference_lists_every_public_name():

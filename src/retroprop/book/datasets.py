@@ -86,7 +86,8 @@ def circles(rows: int = 200, *, noise: float = 0.08, seed: int = 0) -> Rows:
     from sklearn.datasets import make_circles
 
     _check_toy(rows, 2, noise)
-    return _scattered(*make_circles(rows, shuffle=False, factor=0.5), noise, seed)
+    points, labels = make_circles(rows, shuffle=False, factor=0.5)
+    return _scattered(points, labels, noise, seed)
 
 
 def moons(rows: int = 200, *, noise: float = 0.1, seed: int = 0) -> Rows:

@@ -68,7 +68,7 @@ class Animation:
             ax.set_autoscale_on(False)
         if (pyplot := pyplot_in_use()) and not pyplot_is_inline():
             pyplot.figure(figure)
-            # The window's event keeps this object alive, and an animation that is never shown is never started.
+            # The canvas holds a lambda strongly, so the animation plays even if the user keeps no name for it.
             self._first_draw = figure.canvas.mpl_connect("draw_event", lambda _: self._play_in_window())
 
     def show_frame(self, frame: int) -> Figure:
@@ -138,7 +138,7 @@ class Animation:
             playing = FuncAnimation(
                 self.figure, lambda frame: [self.show_frame(frame)], len(self), interval=_MILLISECONDS_A_FRAME
             )
-            canvas.mpl_connect("close_event", lambda _: playing)
+            canvas.mpl_connect("close_event", lambda _: playing)  # keeps it alive as long as the window
             canvas.draw_idle()
 
     def _artists(self) -> list[Artist]:

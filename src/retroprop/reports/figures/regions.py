@@ -55,8 +55,9 @@ class Plane:
         self.classes = _classes(self.y, self.outputs) if self.outputs > 1 else None
         if self.outputs == 1 and self.y.shape[1] > 1:
             raise ValueError(f"the net has 1 output, but y has {self.y.shape[1]} columns")
-        step = architecture and architecture.step
-        self.false, self.true = (step.false, step.true) if step else (min(self.y.min(), 0), max(self.y.max(), 1))
+        step = architecture.step if architecture else None
+        low, high = min(float(self.y.min()), 0), max(float(self.y.max()), 1)
+        self.false, self.true = (step.false, step.true) if step else (low, high)
         self.probes = np.stack(grid(self.x, 40), -1)  # [up, across, 2]: enough points to tell how a net changes
 
     def draw(self, ax: Axes, net: nn.Module) -> list[Any]:
@@ -80,7 +81,11 @@ class Plane:
         if len(np.unique(y)) > 2:  # quantities, which have no boundary
             shading: dict[str, Any] = {"cmap": SHADES, "vmin": self.false, "vmax": self.true, "edgecolors": "black"}
             label = f"rows, from orange at {self.false:.3g} to blue at {self.true:.3g}"
-            return a[..., 0], [], [ax.scatter(*self.x.T, 20, y, linewidths=0.5, label=label, **shading)]
+            return (
+                a[..., 0],
+                [],
+                [ax.scatter(self.x[:, 0], self.x[:, 1], 20, y, linewidths=0.5, label=label, **shading)],
+            )
         true, false = (y.max(), y.min()) if y.min() <= middle < y.max() else (self.true, self.false)
         return a[..., 0], [a[..., 0] - middle], draw_rows(ax, self.x, y > middle, true, false)
 
@@ -89,7 +94,7 @@ class Plane:
         strength = 0.45 * np.nan_to_num(np.max(leads, 0)).clip(0, 1) ** 0.5  # white where two classes tie
         shades = 1 - strength[..., None] * (1 - to_rgba_array(_CLASS_COLOURS)[a.argmax(-1), :3])
         rows = [
-            _draw_points(ax, self.x, self.classes == k, _CLASS_MARKERS[k], _CLASS_COLOURS[k], f"class {k}")
+            _draw_points(ax, self.x, np.asarray(self.classes) == k, _CLASS_MARKERS[k], _CLASS_COLOURS[k], f"class {k}")
             for k in range(self.outputs)
         ]
         return shades, leads, rows

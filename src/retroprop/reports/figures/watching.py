@@ -42,9 +42,9 @@ def animate(run: Run, x: Any, y: Any, *, frames: int = 40, title: str = "A net l
 
     figure = Picture(10.0 if has_neurons else 7.0, 6.8)
     figure.suptitle(title, parse_math=False)
-    top, bottom = figure.add_gridspec(2, height_ratios=(2.3, 1))
-    above = top.subgridspec(1, 1 + has_neurons, width_ratios=(2, 3)[: 1 + has_neurons])
-    below = bottom.subgridspec(1, 1 + bool(losses))
+    halves = figure.add_gridspec(2, height_ratios=(2.3, 1))
+    above = halves[0].subgridspec(1, 1 + has_neurons, width_ratios=(2, 3)[: 1 + has_neurons])
+    below = halves[1].subgridspec(1, 1 + bool(losses))
     answers_ax, weights_ax = figure.add_subplot(above[0]), figure.add_subplot(below[-1])
     answers_ax.set_title(" ")  # keeps room for each frame's caption
     key = view.draw(answers_ax, nets[updates[-1]])
