@@ -86,14 +86,22 @@ def module():
 
 
 @pytest.mark.parametrize(
-    "slip",
+    ("slip", "diagnosis"),
     [
-        *("threshold left out of the sum", "sum for a mean", "updated too early", "transpose", "no slope"),
-        *("wrong layer's outputs", "threshold forgotten", "thresholds not summed", "one missing"),
+        ("threshold left out of the sum", None),  # of one layer only
+        ("sum for a mean", "sum for a mean"),
+        ("updated too early", "updated too early"),
+        ("transpose", "transposed matrix"),
+        ("no slope", "forgotten slope"),
+        ("wrong layer's outputs", None),
+        ("threshold forgotten", "left out"),
+        ("thresholds not summed", None),
+        ("one missing", None),
     ],
 )
-def test_slips_in_a_hand_written_gradient(slip):
-    assert rp.check_gradients(module(), X, Y, gradient=by_hand(slip)).verdict == "fail"
+def test_slips_in_a_hand_written_gradient(slip, diagnosis):
+    report = rp.check_gradients(module(), X, Y, gradient=by_hand(slip))
+    assert (report.verdict, report.slips) == ("fail", (diagnosis,) if diagnosis else ())
 
 
 def test_a_correct_float32_module_passes_and_is_left_alone():

@@ -31,7 +31,7 @@ def test_a_template_passes_once_its_five_parts_are_written(check, style):
     for part in (2, 1, 3, 4, 5):  # in the order that they are reached
         report = check(source)
         assert (report.ok, report.passed, report.slips) == (False, 0, ("unfinished",))
-        assert f"NotImplementedError: part {part}" in words(report)
+        assert f"part {part} is not written yet" in words(report)
         source = re.sub(rf' +raise NotImplementedError\("part {part}"\)\n', answers[part - 1], source)
     report = check(source)
     assert (report.ok, report.passed, report.slips) == (True, 7, ())

@@ -1,6 +1,6 @@
 """`retroprop check`."""
 
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 from typer import Option
@@ -27,6 +27,9 @@ def check(
     sheet: options.Sheet = None,
     decimal: options.Decimal = None,
     encoding: options.Encoding = None,
+    header: options.Header = None,
+    date_order: options.DateOrder = None,
+    missing: options.Missing = None,
 ) -> None:
     """Check the delta rule against autograd and finite differences. Exits with 1 unless it passes."""
     from retroprop.api.checking import check_gradients
@@ -34,7 +37,9 @@ def check(
 
     if layers and hidden:
         raise ValueError("give --layers or --hidden, not both")
-    problem = load_problem(data, target, task, categorical, ignore, sheet=sheet, decimal=decimal, encoding=encoding)
+    reading: dict[str, Any] = {"sheet": sheet, "decimal": decimal, "encoding": encoding}
+    reading |= {"header": header, "date_order": date_order, "missing": missing}
+    problem = load_problem(data, target, task, categorical, ignore, **reading)
     [sizes] = problem.sizes([layers] if layers else [], [hidden] if hidden else [])
     hidden_f, output_f, its_loss = map(
         options.parse_formula, (activation, output or problem.output, loss or problem.loss)

@@ -35,6 +35,7 @@ def saved(path: Path) -> tuple[nn.Module, Rows]:
 def built(example: str | None, options: dict[str, Any], x: Matrix | None) -> tuple[nn.Module, Rows]:
     """A net with the given weights, or else one that starts as the book's do; and the example's rows."""
     _check_options(example, options)
+    net: Any
     if example == "mazur":
         net, *rows = mazur()
         return net, (rows[0], rows[1])

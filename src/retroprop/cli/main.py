@@ -13,6 +13,7 @@ from retroprop.cli.checking import check
 from retroprop.cli.exercise import exercise
 from retroprop.cli.explanation import explain
 from retroprop.cli.fitting import fit
+from retroprop.cli.formula import formula
 from retroprop.cli.predicting import predict
 from retroprop.cli.sweeping import sweep
 
@@ -22,7 +23,7 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (book, explain, check, sweep, fit, predict):
+for command in (book, explain, check, sweep, fit, predict, formula):
     app.command()(command)
 app.add_typer(exercise)
 

@@ -1,5 +1,5 @@
 from .report import ExerciseReport as ExerciseReport
 from .templates import template as template
 from .templates import write as write
-from .trials import check as check
 from .training import train as train
+from .trials import check as check

@@ -98,7 +98,13 @@ def _located(error: Exception, own_globals: dict | None) -> str:
     if not own:
         return what
     [last] = traceback.StackSummary.extract(iter(own[-1:]))
-    return f"line {last.lineno}, in {last.name}, `{last.line}`: {what}"
+    where = f"line {last.lineno}, in {last.name}"
+    return f"{where}: {error} is not written yet" if is_unwritten(error) else f"{where}, `{last.line}`: {what}"
+
+
+def is_unwritten(error: BaseException | None) -> bool:
+    """Whether a template's own `raise` line raised it."""
+    return isinstance(error, NotImplementedError) and str(error).startswith("part ")
 
 
 def _returned(by_layer: Any, letter: str, k: int, like: Tensor) -> Tensor:

@@ -15,7 +15,7 @@ from retroprop.api.checking import hand_written, report_on
 from retroprop.backprop.checker.report import Diagnosis
 from retroprop.backprop.checker.slips import MISSING_RETURN
 from retroprop.exercise.report import Attempt, ExerciseReport
-from retroprop.exercise.student import NothingReturned, Student, StudentError, Work
+from retroprop.exercise.student import NothingReturned, Student, StudentError, Work, is_unwritten
 from retroprop.networks.architecture import sizes_text
 from retroprop.networks.mlp import MLP
 
@@ -77,7 +77,7 @@ def _attempt(student: Student, trial: Trial) -> Attempt:
 
 def _causes(student: Student, trial: Trial, error: StudentError) -> Iterator[Diagnosis]:
     cause = error.__cause__
-    if isinstance(cause, NotImplementedError):
+    if is_unwritten(cause):
         yield Diagnosis("unfinished", "Write that part in place of its `raise` line.")
     elif isinstance(error, NothingReturned):
         yield MISSING_RETURN

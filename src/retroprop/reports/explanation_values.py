@@ -1,7 +1,7 @@
 """Every number of a few training steps, from the delta rule and from autograd."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import astuple, dataclass, replace
+from dataclasses import asdict, dataclass, replace
 from functools import partial
 from itertools import count
 from typing import Any, NamedTuple
@@ -88,7 +88,7 @@ def _on_paper(
     [layer], step = architecture.layers, architecture.step
     assert step
     rounding = rounding_in(autograd.forward(architecture.with_weights(largest), x.abs())[0]).max().item()
-    step = _StepOnPaper(*astuple(step), rounding)
+    step = _StepOnPaper(**asdict(step), rounding=rounding)
     architecture = Architecture((replace(layer, activation=replace(layer.activation, value=step)),))
     loss = replace(loss, value=step.criterion, slope=step.delta, paired_with=architecture.output)
     values, bounds = way(architecture, loss, flat, x, *rest), unflatten(rounding_in(largest), architecture.shapes)

@@ -36,7 +36,7 @@ class GradientReport(Outcome):
         ]
         measured = not math.isnan(self.worst.autograd)
         if measured:
-            yield Sheet(_HEADER, rows, 4)  # type: ignore[arg-type]
+            yield Sheet(_HEADER, rows, 4)
         yield f"Verdict: {self.verdict}."
         if self.verdict == FAIL and measured:
             book = f", the book's {self.worst.symbol}" if self.worst.symbol else ""

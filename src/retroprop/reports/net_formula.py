@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from torch import nn
 
-from retroprop.formulas.activations import IDENTITY, SOFTMAX, Activation
+from retroprop.formulas.activations import IDENTITY, SOFTMAX, Activation, leaky_relu
 from retroprop.formulas.step import Step
 from retroprop.networks.architecture import sizes_text
 from retroprop.networks.inspection import inspect
@@ -234,8 +234,8 @@ def _definition(f: Activation) -> tuple[str, str]:
             f"{step.true} if s {python} {step.fires_above} else {step.false}",
             rf"\begin{{cases}}{cases}\end{{cases}}",
         )
-    if f.built_in and f.name.startswith("leaky_relu"):
-        leak = f.value.keywords["negative_slope"]  # type: ignore[attr-defined]
+    leak = getattr(f.value, "keywords", {}).get("negative_slope")
+    if leak is not None and f == leaky_relu(leak):
         return f"max(s, 0) + {leak} * min(s, 0)", rf"\max(s, 0){_signed(f'{leak:g}')} \min(s, 0)"
     if not (f.built_in and f.name in _ACTIVATIONS):
         raise ValueError(f"the activation {f.name!r} is your own code, which cannot be written as a formula")

@@ -17,6 +17,9 @@ _CLOSE = 1e-5  # as a share of a parameter's largest gradient
 _ROUNDING = 1e-13
 _MOST_SLIPS = ((10**5, 3), (10**8, 1))  # that are tried together, up to so many rows times weights
 FACTOR = "constant factor"
+# Any other slip costs 1. A factor that is fitted to the numbers explains less than a slip that predicts them,
+# and to take f′ from a linear output layer is only to forget it.
+_COSTS = {FACTOR: 1.5, "wrong layer": 1.25}
 
 
 class Case(NamedTuple):
@@ -45,8 +48,7 @@ def diagnose(case: Case) -> tuple[Diagnosis, ...]:
 
 
 def _cost(explanation: Sequence[Diagnosis]) -> float:
-    """A factor that was fitted to the numbers explains less than a slip that predicts them."""
-    return sum(1.5 if slip == FACTOR else 1 for slip, _ in explanation)
+    return sum(_COSTS.get(slip, 1) for slip, _ in explanation)
 
 
 def _attempts(case: Case) -> Iterator[tuple[tuple[Diagnosis, ...], dict[str, Tensor]]]:
@@ -138,7 +140,7 @@ def _common_sizes(case: Case, sizes: dict[str, float]) -> list[tuple[float, list
 
 
 def _scaled(case: Case, size: float, names: list[str]) -> Diagnosis:
-    causes = [
+    causes: list[tuple[float, str, str]] = [
         (case.rows, "sum for a mean", f"the {case.rows} rows are summed, where the error takes their mean"),
         (2, FACTOR, "the 2 from the square is not cancelled by the error's ½"),
     ]

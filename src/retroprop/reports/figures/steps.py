@@ -52,8 +52,9 @@ def step_diagram(step: Taken, title: str) -> Figure:
 
 
 def _draw_neuron(ax: Axes, place: np.ndarray, lines: list[tuple[str, Any, str]]) -> None:
-    size = np.array([_BOX, 0.2 * len(lines) + 0.12])
-    ax.add_patch(FancyBboxPatch(place - size / 2, *size, "round,pad=0,rounding_size=0.12", fc="white", zorder=3))
+    height = 0.2 * len(lines) + 0.12
+    corner = (place[0] - _BOX / 2, place[1] - height / 2)
+    ax.add_patch(FancyBboxPatch(corner, _BOX, height, "round,pad=0,rounding_size=0.12", fc="white", zorder=3))
     for line, (letter, value, colour) in enumerate(lines):
         x, y = place + np.array([0.07 - _BOX / 2, 0.2 * ((len(lines) - 1) / 2 - line)])
         ax.text(x, y, f"{letter} = {_number(value)}", va="center", color=colour, fontsize=9, zorder=4)
@@ -67,7 +68,8 @@ def _draw_weights(ax: Axes, below: np.ndarray, above: np.ndarray, w: np.ndarray)
         if w.size <= _MOST_NUMBERED_WEIGHTS:
             along = 0.19 if len(below) >= len(above) else 0.81  # where the labels of a fan lie apart
             label = {"boxstyle": "square,pad=0.1", "color": "white"}
-            ax.text(*start + along * (end - start), _number(weight), ha="center", va="center", fontsize=8, bbox=label)
+            x, y = start + along * (end - start)
+            ax.text(x, y, _number(weight), ha="center", va="center", fontsize=8, bbox=label)
 
 
 def _number(value: Any) -> str:
