@@ -73,10 +73,12 @@ class ExerciseReport:
         return plain(self)
 
     def _repr_html_(self) -> str:
+        from retroprop.reports.figures.gradients import agreement
         from retroprop.reports.notebook import html
 
         report = self.attempts[-1].report
-        return html(*self.__rich_console__(), *([] if report is None else [report.figure()]))
+        samples = {} if report is None else {_name(entry): report.samples[entry.parameter] for entry in report.entries}
+        return html(*self.__rich_console__(), *([agreement(samples)] if samples else []))
 
 
 def _hint(attempt: Attempt) -> str:
@@ -85,8 +87,12 @@ def _hint(attempt: Attempt) -> str:
     return attempt.hint or ("" if attempt.report is None else " ".join(attempt.report.remarks))
 
 
+def _name(entry: Entry) -> str:
+    """The parameter, as the student's file calls it: w[1] for the entry w_{2,3}^(1)."""
+    return f"{entry.symbol[0]}[{entry.symbol.rpartition('^')[2].strip('()')}]"
+
+
 def _row(entry: Entry) -> tuple[str, ...]:
-    letter, k = entry.symbol[0], entry.symbol.rpartition("^")[2].strip("()")
-    indices = "".join(f"[{index}]" for index in (k, *reversed(entry.place)))
+    indices = "".join(f"[{index}]" for index in reversed(entry.place))
     values = (f"{value + 0:.6g}" for value in (entry.delta, entry.autograd, entry.numeric))
-    return letter + indices, entry.symbol, entry.verdict, *values
+    return _name(entry) + indices, entry.symbol, entry.verdict, *values

@@ -173,7 +173,7 @@ def _table(sheet: Sheet) -> str:
 
 
 def _latex(formula: str) -> str:
-    formula = re.sub(r"[a-z]{3,} ?", r"\\text{\g<0>}", formula)
+    formula = re.sub(r"[a-z]{3,}( (?=[a-zE]))?", r"\\text{\g<0>}", formula)
     formula = re.sub(r"\^(\(\d+\))", r"^{\1}", re.sub(r"_(\d\d+)", r"_{\1}", formula))
     return f"${formula.translate(str.maketrans(_LATEX))}$"
 

@@ -10,9 +10,7 @@ from retroprop.formulas.step import Step
 from retroprop.reports.explanation_lines import listed
 from retroprop.reports.explanation_page import Table
 from retroprop.reports.explanation_values import Taken, rounding_in
-from retroprop.reports.terminal import Sheet
-
-_MOST_INPUTS_APART = 3  # more share one column, and so do their weights
+from retroprop.reports.terminal import WIDTH, Sheet
 
 
 def error_table(taken: Sequence[Taken]) -> Table:
@@ -26,26 +24,12 @@ def error_table(taken: Sequence[Taken]) -> Table:
 
 def rosenblatt_table(step: Step, taken: Sequence[Taken], rows: int, lr: float) -> Table:
     """One line a row of the data, which ends with the weights that the row leaves behind."""
-    (outputs, inputs), has_threshold = taken[0].hand.before[0].shape, len(taken[0].hand.before) > 1
-    apart = outputs == 1 and inputs <= _MOST_INPUTS_APART
+    has_threshold = len(taken[0].hand.before) > 1
     # The class note subtracts a bias b, where the book adds a threshold u.
-    threshold, sign, plus = ("b", -1, "−") if step.fires_on_tie else ("u", 1, "+")
-
-    def names(letter: str) -> list[str]:
-        return [f"{letter}{j + 1}" for j in range(inputs)] if apart else [letter]
-
-    def cells(values: Tensor) -> list[str]:
-        return list(map(listed, values.flatten())) if apart else ["; ".join(map(listed, values.view(-1, inputs)))]
-
-    def weights(parameters: list[Tensor]) -> list[str]:
-        return cells(parameters[0]) + [listed(sign * u) for u in parameters[1:]]
-
-    header = ["pass", *names("x"), "expected", "sum", "real", "error", *names("w"), *[threshold] * has_threshold]
-    lines = [["start", *[""] * (len(names("x")) + 4), *weights(taken[0].hand.before)]]
-    for place, each in enumerate(taken, taken[0].row):
-        x, real = each.hand.outputs
-        numbers = map(listed, (each.target, each.hand.sums[0], real, each.target - real))
-        lines.append([str(place // rows + 1), *cells(x), *numbers, *weights(each.hand.after)])
+    threshold, plus = ("b", "−") if step.fires_on_tie else ("u", "+")
+    sheet = _lines(taken, rows, threshold, apart=len(taken[0].target) == 1)
+    if sum(max(map(len, column)) + 2 for column in zip(sheet.header, *sheet.rows, strict=True)) > WIDTH + 2:
+        sheet = _lines(taken, rows, threshold, apart=False)  # a list wraps between its numbers, and not inside one
     fires = f"{'at least' if step.fires_on_tie else 'above'} {step.fires_above:g}"
     rule = (
         f"sum = Σ_j x_j · w_j{f' {plus} {threshold}' * has_threshold}",
@@ -64,7 +48,29 @@ def rosenblatt_table(step: Step, taken: Sequence[Taken], rows: int, lr: float) -
             f"A sum of exactly {step.fires_above:g} is treated as on paper. "
             "In training, rounding may put it on either side."
         )
-    return Table("Rosenblatt's table", rule, Sheet(header, lines, len(header) - 1), tuple(filter(None, notes)))
+    return Table("Rosenblatt's table", rule, sheet, tuple(filter(None, notes)))
+
+
+def _lines(taken: Sequence[Taken], rows: int, threshold: str, apart: bool) -> Sheet:
+    """The inputs and their weights have a column each if they are `apart`, and otherwise share two."""
+    start, inputs = taken[0].hand.before, len(taken[0].hand.outputs[0])
+
+    def names(letter: str) -> list[str]:
+        return [f"{letter}{j + 1}" for j in range(inputs)] if apart else [letter]
+
+    def cells(values: Tensor) -> list[str]:
+        return list(map(listed, values.flatten())) if apart else ["; ".join(map(listed, values.view(-1, inputs)))]
+
+    def weights(parameters: list[Tensor]) -> list[str]:
+        return cells(parameters[0]) + [listed(-u if threshold == "b" else u) for u in parameters[1:]]
+
+    header = ["pass", *names("x"), "expected", "sum", "real", "error", *names("w"), *[threshold] * (len(start) - 1)]
+    lines = [["start", *[""] * (len(names("x")) + 4), *weights(start)]]
+    for place, each in enumerate(taken, taken[0].row):
+        x, real = each.hand.outputs
+        numbers = map(listed, (each.target, each.hand.sums[0], real, each.target - real))
+        lines.append([str(place // rows + 1), *cells(x), *numbers, *weights(each.hand.after)])
+    return Sheet(header, lines, len(header) - 1)
 
 
 def ending(taken: Sequence[Taken], rows: int) -> str:

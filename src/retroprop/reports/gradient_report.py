@@ -23,11 +23,12 @@ class GradientReport(Outcome):
 
     def figure(self) -> "Figure":
         """Each slope by hand against autograd's. Right ones lie on the diagonal."""
+        from retroprop.reports.figures.canvas import for_pyplot
         from retroprop.reports.figures.gradients import agreement
 
         if not self.samples:
             raise ValueError("this check has no hand-written numbers to draw")
-        return agreement(self.samples)
+        return for_pyplot(agreement)(self.samples)
 
     def parts(self) -> Iterator[Any]:
         rows = [
@@ -51,9 +52,10 @@ class GradientReport(Outcome):
         return "\n".join(part if isinstance(part, str) else _columns(part) for part in self.parts())
 
     def _repr_html_(self) -> str:
+        from retroprop.reports.figures.gradients import agreement
         from retroprop.reports.notebook import html
 
-        return html(*self.parts(), *([self.figure()] if self.samples else []))
+        return html(*self.parts(), *([agreement(self.samples)] if self.samples else []))
 
 
 def _columns(sheet: Sheet) -> str:
