@@ -1,3 +1,4 @@
+import datetime
 import json
 import pickle
 from decimal import Decimal
@@ -68,7 +69,7 @@ def test_a_stray_word_is_refused_in_new_rows_too():
 
 
 def test_categories():
-    fitted = fit(["Red", "blue ", "RED", None, "None"])
+    fitted = fit(["Red", "Red", "blue ", "RED", None, "None"])
     assert fitted.level_counts == [4]
     assert codes(fitted, [" red", "Blue.", "none", "NA", "green"]) == [2, 0, 1, 3, -1]
     assert codes(fit(["1st", "2nd", "3rd"]), ["2nd", None]) == [1, -1]
@@ -167,3 +168,92 @@ def test_limit_on_inputs(monkeypatch):
     monkeypatch.setattr(limits, "MAX_INPUTS", 2)
     with pytest.raises(ValueError, match="more than 2 inputs"):
         fit(["a", "b", "c"])
+
+
+def described(values):
+    return Columns.fit(pd.DataFrame({"x": values, "other": range(len(values))})).describe()[0][1:]
+
+
+def test_common_spellings_are_levels_of_their_own_and_a_rare_one_joins():
+    fitted = fit(["AA", "Aa", "aa"] * 10)
+    assert sorted(codes(fitted, ["AA", "Aa", "aa", "aA"])) == [-1, 0, 1, 2]
+    fitted = fit(["male", "female"] * 30 + ["MALE"] * 1)
+    assert codes(fitted, ["male", "MALE", "Male", "female"]) == [1, 1, 1, 0]
+    assert "'MALE' is read as 'male'" in fitted.describe()[0][2]
+    assert sorted(codes(fit(["3.1", "3.10", "3.2"] * 10), ["3.1", "3.10", "3.2"])) == [0, 1, 2]
+
+
+def test_na_among_codes_is_a_level_apart_from_missing():
+    assert codes(fit(["EU", "NA", "AS", None] * 3), ["NA", "", "n/a"]) == [0, 3, 3]
+    assert codes(fit(["EU", "NA", "AS"] * 3), ["NA", None]) == [0, 0]  # pandas reads NA as missing
+
+
+@pytest.mark.parametrize(
+    ("values", "kind"),
+    [
+        ([f"PX {k}" if k % 4 == 0 else str(k) for k in range(1000, 1060)], "ignored"),
+        ([f"C{k}" if k % 50 == 0 else str(k) for k in range(1000, 1300)] * 2, "category"),
+        (["85123A", "71053", "84406B", "22752", "21730", "22633"] * 4, "category"),
+        (["250.83", "428", "V57", "E909", "414.01", "786"] * 4, "category"),
+        (["0", "1", "2", "3+"] * 9, "category"),
+        (["2", "4", "more"] * 9, "category"),
+        ([f"{k / 10}" for k in range(99)] + ["2.50"], "number"),
+        (["2.5", "3.5"] * 30 + ["2.50"], "number"),
+    ],
+)
+def test_codes_among_numbers(values, kind):
+    assert described(values)[0] == kind
+
+
+@pytest.mark.parametrize("strays", [["1O0"], ["12K", "5M", "7K"], ["12 kg", "13 kg", "14 kg"], ["n.d.", "<5", "ask"]])
+def test_strays_among_measurements_are_no_codes(strays):
+    with pytest.raises(ValueError, match="is not a number"):
+        fit([*map(str, range(60)), *strays])
+
+
+@pytest.mark.parametrize(
+    ("values", "hours"),
+    [
+        (["03:45", "22:30", None], [3.75, 22.5, NAN]),
+        (["3:45:36", "0:00:01.8"], [3.76, 0.0005]),
+        (["00.00.00", "10.03.00", "18.30.00"], [0, 10.05, 18.5]),
+        (["12:15 AM", "12:30 pm", "1:00:36 p.m."], [0.25, 12.5, 13.01]),
+        (["3 PM", "4 PM"], [15, 16]),
+        (["9h30", "14h15"], [9.5, 14.25]),
+        (["59:24", "1:03:00"], [0.99, 1.05]),
+        ([datetime.time(6, 30), datetime.time(7)], [6.5, 7]),
+    ],
+)
+def test_times(values, hours):
+    assert described(values)[0] == "time"
+    assert_allclose(numbers(fit(values), values), hours)
+
+
+def test_midnight_is_near_the_minute_before():
+    frame = pd.DataFrame({"x": ["23:59", "00:00"]})
+    before, after = Columns.fit(frame).transform(frame)[0][:, 1:]
+    assert_allclose(before, after, atol=0.005)
+    with pytest.raises(ValueError, match="'noon' is not a time"):
+        numbers(Columns.fit(frame), ["noon"])
+
+
+@pytest.mark.parametrize(
+    "form", ["%m/%d/%y", "%d.%m.%y", "%d-%m-%y", "%d-%b-%y", "%d %B %y", "%b %d, %y", "%d/%m/%y %H.%M"]
+)
+@pytest.mark.parametrize(("first", "last"), [(1945, 1999), (1925, 2005), (1995, 2024), (2021, 2035)])
+def test_two_digit_years_stay_together(form, first, last):
+    days = pd.to_datetime([f"{year}-06-{13 + year % 15}" for year in range(first, last + 1)])
+    fitted = fit(days.strftime(form))
+    assert_array_equal(numbers(fitted, days.strftime(form)), numbers(fitted, days))
+    beyond = pd.to_datetime([f"{first - 3}-06-15", f"{last + 3}-06-15"])
+    assert_array_equal(numbers(fitted, beyond.strftime(form)), numbers(fitted, beyond))
+
+
+def test_a_model_that_kept_no_century_reads_years_from_1969():
+    stored = {"columns": [{"name": "x", "kind": "date", "detail": "", "day_first": False}]}
+    assert numbers(Columns.from_json(stored), ["12/31/69", "12/31/68"]).tolist() == [-1, 36159]
+
+
+def test_a_year_that_may_stand_first_is_not_taken_for_a_day():
+    with pytest.raises(ValueError, match=r"year first.*--date-order"):
+        fit(pd.date_range("2023-01-01", periods=500).strftime("%y-%m-%d"))

@@ -16,16 +16,6 @@ PLAIN = "kind,size,mass\nAdélie,1.5,3750.5\nGentoo,2.25,4100\n"
 TABLE = {"kind": ["Adélie", "Gentoo"], "size": ["1.5", "2.25"], "mass": ["3750.5", "4100"]}
 
 
-@pytest.fixture
-def read(tmp_path):
-    def read_content(content, **options):
-        path = tmp_path / "table.csv"
-        path.write_bytes(content if isinstance(content, bytes) else content.encode())
-        return read_table(path, **options)[0].fillna("").to_dict("list")
-
-    return read_content
-
-
 def workbook(**sheets):
     book = openpyxl.Workbook()
     book.remove(book.active)
@@ -95,7 +85,6 @@ def test_narrow_tables(read):
     assert read("x\n1,5\n2,5\n") == {"x": ["1.5", "2.5"]}
     assert read("x\n1,5\n2\n", expected=["x"]) == {"x": ["1.5", "2"]}
     assert read(",x\n0,5\n1,6\n") == {"Unnamed: 0": ["0", "1"], "x": ["5", "6"]}
-    assert read("0,1\n5,6\n") == {"0": ["5"], "1": ["6"]}
 
 
 def test_index_counts_rows_as_the_file_does(tmp_path):
@@ -133,12 +122,16 @@ def test_short_rows_are_filled_with_a_warning(read):
     [
         ("", "empty"),
         ("a,b\n", "no rows"),
-        ("1.5,2\n3,4\n", "Add a header row"),
+        ("0,1\n5,6\n", "names or data. Give --header or --no-header"),
+        ("a b c\n1 2 3\n4 5\n", "Row 3 has 2 cells.*Write NA"),
+        ("a,b\n" + "1,2\n" * 200 + "3,4,5\n", "Row 202 has 3 cells"),
+        (b"\x1f\x8b cut", "damaged"),
+        ("@relation r\n@attribute a real\n", "no @data"),
         ("a,a\n1,2\n", "more than one column 'a'"),
         ("a,b\n1,2\n3,4,5\n", "Row 3 has 3 cells"),
         ('a;b\n1;2\n3;"x\n5;6\n', "Line 3 has an unclosed"),
         (b"\x89PNG\r\n\x1a\n" + bytes(range(256)), "not CSV"),
-        (b"PK\x03\x04 cut", "not a workbook"),
+        (b"PK\x03\x04 cut", "damaged"),
         (b"PAR1\x15 cut", "Parquet file is damaged"),
     ],
 )

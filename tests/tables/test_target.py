@@ -1,18 +1,58 @@
 import pandas as pd
 import pytest
 
-from retroprop.tables.reading.target import split_target
+from retroprop.tables.reading.target import split_targets
 
 
-def split(values, task=None, name="y"):
-    return split_target(pd.DataFrame({"x": range(len(values)), name: values}), name.upper(), task)
+def split(values, task=None, name="y", labels=()):
+    return split_targets(pd.DataFrame({"x": range(len(values)), name: values}), [name.upper()], task, labels)[1][0]
 
 
 def test_labels_merge_into_their_commonest_spelling():
     target = split(["yes", "Yes", "NA", "No", "Yes ", None, "-", "None"])
     assert target.values.tolist() == ["Yes", "Yes", "No", "Yes", "-", "None"]
-    assert target.inputs.to_dict("list") == {"x": [0, 1, 3, 4, 6, 7]}
-    assert (target.name, target.task, target.dropped_rows) == ("y", "classes", 2)
+    assert (target.name, target.task) == ("y", "classes")
+    assert target.notes[:2] == ["'yes' is read as 'Yes'.", "2 rows without a target are left out."]
+
+
+@pytest.mark.parametrize("labels", [["AA", "Aa", "aa"], ["3.1", "3.10", "3.9"], ["7", "007"], ["mW", "MW"]])
+def test_common_spellings_stay_apart(labels):
+    target = split(labels * 10)
+    assert (target.task, target.values.tolist()) == ("classes", labels * 10)
+
+
+def test_a_rare_genotype_is_no_misspelling():
+    values = ["AA"] * 81 + ["Aa"] * 18 + ["aa"]
+    assert split(values).values.tolist() == values
+
+
+def test_a_final_dot_or_zero_never_makes_a_class():
+    assert set(split(["<=50K", "<=50K.", ">50K", ">50K."] * 5).values) == {"<=50K", ">50K"}
+    assert set(split(["0", "0.0", "1", "1.0"] * 5).values) == {"0", "1"}
+
+
+@pytest.mark.parametrize("labels", [["EU", "APAC", "NA"], ["Ca", "Mg", "Na"], ["NA", "SA"]])
+def test_na_among_codes_is_a_class(labels):
+    target = split([*labels * 3, ""])
+    assert target.values.tolist() == labels * 3
+    assert "--missing N" in target.notes[0]
+
+
+@pytest.mark.parametrize("labels", [["yes", "no"], ["YES", "NO"], ["EMEA", "LATAM"]])
+def test_na_among_words_is_missing_unless_told(labels):
+    values = [*labels, "NA"] * 3
+    assert split(values).values.tolist() == labels * 3
+    assert "give --label NA" in split(values).notes[-1]
+    assert split(values, labels=["NA"]).values.tolist() == values
+
+
+def test_several_targets_share_their_rows():
+    frame = pd.DataFrame({"x": [1, 2, 3, 4], "a": ["p", None, "q", "p"], "b": [0.5, 1.5, 2.5, None]})
+    inputs, targets = split_targets(frame, ["b", "a"])
+    assert inputs.to_dict("list") == {"x": [1, 3]}
+    assert [target.values.tolist() for target in targets] == [[0.5, 2.5], ["p", "q"]]
+    with pytest.raises(ValueError, match="twice"):
+        split_targets(frame, ["a", "A"])
 
 
 @pytest.mark.parametrize(
@@ -47,7 +87,7 @@ def test_the_task_can_be_overridden():
 @pytest.mark.parametrize(
     ("values", "name", "message"),
     [
-        (["a", "A"], "y", "only one value"),
+        (["a", "a", "A"], "y", "only one value"),
         ([None, "NA"], "y", "no values"),
         ([f"person {k}" for k in range(30)], "y", "identifier"),
         (range(30), "id", "identifier"),
@@ -64,4 +104,4 @@ def test_unusable_targets(values, name, message):
 
 def test_a_near_name_is_suggested():
     with pytest.raises(ValueError, match="Did you mean 'species'"):
-        split_target(pd.DataFrame({"species": ["a"], "x": [1]}), "speceis")
+        split_targets(pd.DataFrame({"species": ["a"], "x": [1]}), ["speceis"])

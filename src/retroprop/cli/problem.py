@@ -57,11 +57,16 @@ def load_problem(
 
 
 def _by_the_book(inputs: Any, targets: list[Any], categorical: Sequence[str], ignore: Sequence[str]) -> Problem:
-    from retroprop.tables.estimators.book_recipe import HIDDEN, SCALING, BookScaling
+    from retroprop.tables.estimators.book_recipe import HIDDEN, BookScaling
 
-    _, x, y = BookScaling.fit_transform(inputs, targets, categorical, ignore)
+    scaling, x, y = BookScaling.fit_transform(inputs, targets, categorical, ignore)
     return Problem(
-        x, y, list(HIDDEN), "sigmoid", "squared", f"{SCALING}\nOutput: sigmoid. Loss: squared, in [0, 1] units."
+        x,
+        y,
+        list(HIDDEN),
+        "sigmoid",
+        "squared",
+        f"{scaling.describe()}\nOutput: sigmoid. Loss: squared, in those scaled units.",
     )
 
 

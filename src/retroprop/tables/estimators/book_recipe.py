@@ -19,12 +19,12 @@ from retroprop.tables.reading.novelty import number_ranges, warn_of_novelty
 from retroprop.tables.reading.target import Target, Task
 
 # The settings of the book's series, which is the one table of measurements that it learns.
-HIDDEN, RATE, EPOCHS = (5, 5), 0.4, 10_000
-_MOST_UPDATES = 20_000_000  # by default, so that a long table takes fewer epochs
-SCALING = (
-    "Inputs and targets: each number is scaled to [0, 1] by its column's minimum and maximum. "
-    "A category has one input a level. Two classes share one output, and more have one each."
-)
+HIDDEN, RATE = (5, 5), 0.4
+_UPDATES = 361 * 10_000  # its rows times its epochs
+_FEWEST_EPOCHS, _MOST_EPOCHS = 10, 64_000
+# A sigmoid only ever nears 0 and 1. In a short table the rows at those ends drag the others there, where learning
+# stalls: with targets in [0, 1], the book's opening table answers 18 for 21.
+_SHORT_TABLE, _MARGIN = 20, 0.1
 
 
 def _scaled(values: np.ndarray, low: Any, high: Any) -> np.ndarray:
@@ -35,15 +35,18 @@ def _scaled(values: np.ndarray, low: Any, high: Any) -> np.ndarray:
 class Output:
     """How one target becomes a net's outputs, and back. It has either a range or labels."""
 
+    name: str
     low: float = 0.0
     high: float = 1.0
+    margin: float = 0.0  # low and high become this and 1 less this
     labels: Sequence[str] = ()
 
     @classmethod
     def fit(cls, target: Target) -> "Output":
         if target.task == "classes":
-            return cls(labels=np.unique(target.values).tolist())
-        return cls(float(target.values.min()), float(target.values.max()))
+            return cls(target.name, labels=np.unique(target.values).tolist())
+        margin = _MARGIN if len(target.values) < _SHORT_TABLE else 0.0
+        return cls(target.name, float(target.values.min()), float(target.values.max()), margin)
 
     @property
     def width(self) -> int:
@@ -52,11 +55,17 @@ class Output:
     def encode(self, values: np.ndarray) -> np.ndarray:
         if self.labels:
             return (values[:, None] == np.array(self.labels, object))[:, -self.width :].astype(np.float64)
-        return _scaled(values, self.low, self.high)[:, None]
+        return self.margin + (1 - 2 * self.margin) * _scaled(values, self.low, self.high)[:, None]
+
+    def describe(self) -> str:
+        if self.labels:
+            return f"one output, 1 for {self.labels[1]!r}" if len(self.labels) == 2 else "one output a class"
+        return f"{self.low:g} to {self.high:g} becomes {self.margin:g} to {1 - self.margin:g}"
 
     def decode(self, outputs: np.ndarray) -> Answer:
         if not self.labels:
-            return Answer(self.low + outputs[:, 0] * (self.high - self.low), {})
+            share = (outputs[:, 0] - self.margin) / (1 - 2 * self.margin)
+            return Answer(self.low + share * (self.high - self.low), {})
         # With two classes, an output above 0.5 reads as the second.
         shares = np.hstack([1 - outputs, outputs]) if len(self.labels) == 2 else np.maximum(outputs, 1e-300)
         return Answer.of_classes(np.array(self.labels, object), shares / shares.sum(1, keepdims=True))
@@ -84,6 +93,11 @@ class BookScaling:
     def widths(self) -> tuple[int, int]:
         """Of a net's first layer, and of its last."""
         return len(self.means) + sum(self.columns.level_counts), sum(output.width for output in self.outputs)
+
+    def describe(self) -> str:
+        levels = " A category has one input a level." * bool(self.columns.level_counts)
+        targets = "".join(f"\nTarget {output.name!r}: {output.describe()}." for output in self.outputs)
+        return f"Inputs: each number is scaled to [0, 1] by its column's minimum and maximum.{levels}{targets}"
 
     def inputs(self, numbers: np.ndarray, codes: np.ndarray) -> np.ndarray:
         limits.check_limit(
@@ -121,7 +135,7 @@ class BookModel:
         sizes = [x.shape[1], *(self.hidden_layers or HIDDEN), y.shape[1]]
         net = MLP(sizes, init="book", seed=self.random_state, dtype=torch.float64, device=self.device)
         lr = RATE if self.lr is None else self.lr
-        epochs = min(EPOCHS, max(10, _MOST_UPDATES // len(x))) if self.epochs is None else self.epochs
+        epochs = min(max(_UPDATES // len(x), _FEWEST_EPOCHS), _MOST_EPOCHS) if self.epochs is None else self.epochs
         reporting: dict[str, Any] = {"log_dir": self.log_dir, "progress": self.progress}
         run = train(net, x, y, method=self.method, lr=lr, epochs=epochs, batch_size=1, shuffle=False, **reporting)
         if run.status == "diverged":
@@ -157,5 +171,5 @@ class BookModel:
         return (
             f"The book's recipe: a {sizes_text(self.net_.sizes)} net of sigmoids, with starting weights in [0, 1) from "
             f"seed {self.random_state}. It trains on the squared error for {self.epochs_:,} epochs at the rate "
-            f"{self.lr_:g}, with one update for each row, in the table's order.\n{SCALING}"
+            f"{self.lr_:g}, with one update for each row, in the table's order.\n{self.scaling_.describe()}"
         )

@@ -83,7 +83,14 @@ def choose_separator(text: str, expected: Sequence[str]) -> str:
     best = max(_SEPARATORS, key=lambda separator: merits[separator][0])
     # Spaces also stand inside cells and names, so they have to do better than any other separator.
     (rows, numbers), (best_rows, best_numbers) = merits[SPACES], merits[best]
-    return SPACES if (rows, numbers) > (best_rows, best_numbers) and numbers >= best_numbers else best
+    if rows and rows == best_rows:
+        crowded = [any(map(_holds_several_numbers, row)) for row in _head(text, best)]
+        return SPACES if 2 * sum(crowded) >= len(crowded) and numbers >= best_numbers else best
+    return SPACES if rows > best_rows and numbers >= best_numbers else best
+
+
+def _holds_several_numbers(cell: str) -> bool:
+    return count_numbers(words := cell.split()) == len(words) > 1 and not count_numbers([cell])
 
 
 def split_cells(text: str, separator: str, quote: str = '"', escape: str = "") -> pd.DataFrame:

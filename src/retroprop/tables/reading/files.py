@@ -15,7 +15,7 @@ from retroprop.tables.reading.dates import DATE_ORDERS, with_clear_dates
 from retroprop.tables.reading.delimited import decoded, detect_encoding, read_delimited
 from retroprop.tables.reading.header import Header, Row, find_header
 from retroprop.tables.reading.layout import column_names, cut_table
-from retroprop.tables.reading.numerals import with_decimal_points
+from retroprop.tables.reading.numerals import parse_numbers, with_decimal_points
 from retroprop.tables.reading.sources import read_bytes, unpacked
 from retroprop.tables.reading.workbooks import WORKBOOK_SIGNATURES, read_workbook
 
@@ -120,8 +120,9 @@ def _names_by_position(found: Header, surprise: bool, layouts: Sequence[Sequence
 def _as_told(table: pd.DataFrame, notation: Notation) -> pd.DataFrame:
     """The table after the user's --missing and --date-order."""
     if notation.missing:
-        numbers = pd.to_numeric(pd.Series(notation.missing), errors="coerce").dropna()
-        table = table.mask(table.isin([*notation.missing, *numbers]))
+        words = pd.Series(notation.missing)
+        numbers, _ = parse_numbers(words)  # so that -999 finds -999.0 too
+        table = table.apply(lambda cells: cells.mask(cells.isin(words) | np.isin(parse_numbers(cells)[0], numbers)))
     return table.apply(with_clear_dates, order=notation.date_order) if notation.date_order else table
 
 
