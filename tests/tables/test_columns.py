@@ -99,6 +99,8 @@ def test_rare_levels_are_pooled():
         ["01/02/1999", "31/01/2024"],
         ["2/1/99", "1/31/24"],
         ["01.02.1999", "31.01.2024"],
+        ["1.2.99", "31.1.24"],
+        ["Feb-99", "31-Jan-24"],
         ["1 Feb 1999", "January 31, 2024"],
         ["2/1/1999 12:00 AM", "1/31/2024 12:00 AM"],
         ["1999-02-01T01:00:00+01:00", "2024-01-31T00:00:00Z"],
@@ -238,7 +240,7 @@ def test_midnight_is_near_the_minute_before():
 
 
 @pytest.mark.parametrize(
-    "form", ["%m/%d/%y", "%d.%m.%y", "%d-%m-%y", "%d-%b-%y", "%d %B %y", "%b %d, %y", "%d/%m/%y %H.%M"]
+    "form", ["%m/%d/%y", "%d.%m.%y", "%d-%m-%y", "%d-%b-%y", "%d%b%y", "%d %B %y", "%b %d, %y", "%d/%m/%y %H.%M"]
 )
 @pytest.mark.parametrize(("first", "last"), [(1945, 1999), (1925, 2005), (1995, 2024), (2021, 2035)])
 def test_two_digit_years_stay_together(form, first, last):

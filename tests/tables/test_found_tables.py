@@ -33,6 +33,7 @@ def zipped(**members):
         (",", ["2.04,-1.64,yes", "-2.56,0.06,no"]),
         (",", ["1,2,3", "2,4,6"]),
         (",", ["0,0,0", "0,1,1"]),
+        (",", ["0,1", "0.5,1.6"]),
         (",", ["M,0.455,15", "F,0.53,9"]),
         (",", ["vhigh,low,unacc", "vhigh,med,unacc", "low,low,acc"]),
         (", ", ["39, State-gov, <=50K", "50, Private, >50K"]),
@@ -61,6 +62,7 @@ def test_a_first_row_of_data_is_not_taken_for_names(read, separator, rows):
         "0,1,2\n0.5,0.6,0.7",
         "colour,shape\nred,round\nblue,round",
         "x1,2nd,y\n1,2,3",
+        "1st,2nd\n1,2",
         "#,name,hp\n1,Ivy,45\n2,Bud,60",
     ],
 )
@@ -88,6 +90,7 @@ def test_the_series_of_the_books_author(read):
         "a b\ty\n0.5  2\t7\n-1.5  3\t8.25\n",
         "a b y\n0,5 2 7\n-1,5 3 8,25\n",
         "# a b y\n0.5 2 7\n-1.5 3 8.25\n# the end\n",
+        "% a b y\n0.5 2 7\n-1.5 3 8.25\n",
         "# a,b,y\n0.5,2,7\n-1.5,3,8.25\n",
         "#a\tb\ty\n0.5\t2\t7\n-1.5\t3\t8.25\n",
         "# Run 4, in May\n#\n# a, b, y\n0.5, 2, 7\n-1.5, 3, 8.25\n",
@@ -180,6 +183,15 @@ def test_quotes_newlines_and_late_trailing_separators_agree_with_pandas(read):
     notes = np.random.default_rng(0).choice(['say "hi"', "a,b", "two\nlines", "5' 3\"", "plain"], 500)
     frame = pd.DataFrame({"note": notes, "x": np.arange(500).astype(str)})
     assert read(frame.to_csv(index=False).rstrip() + ",,\n") == frame.to_dict("list")
+
+
+def test_quotes_between_tabs_may_be_plain_text(read):
+    assert read('y\ttext\nham\t"Ok" then\nspam\t"Win\n')["text"] == ['"Ok" then', '"Win']
+
+
+def test_files_joined_end_to_end(read):
+    with pytest.warns(UserWarning, match="Row 4 repeats the header"):
+        assert read(PLAIN * 2) == {name: cells * 2 for name, cells in TABLE.items()}
 
 
 def test_options_for_missing_cells_and_dates(read):

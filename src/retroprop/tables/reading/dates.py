@@ -19,11 +19,14 @@ DATE_ORDERS = ("dmy", "mdy", "ymd")
 _MONTHS = ("JAN", "FEB", "MAR", "APR", "MAY", "JUN", "JUL", "AUG", "SEP", "OCT", "NOV", "DEC")
 _MONTH = f"(?:{'|'.join(_MONTHS)})[A-Z]*"
 _BEFORE_YEAR = rf"\d\d?[-/.]\d\d?|\d\d?[-/ ]{_MONTH}|{_MONTH} \d\d?,?"
+_UP_TO_TWELVE = r"(?:0?[1-9]|1[0-2])"
 _FORMS = (
     r"\d{4}[-/.]\d\d?[-/.]\d\d?",
     r"[12]\d{3}-(?:0[1-9]|1[0-2])",
     rf"(?:{_BEFORE_YEAR})[-/. ]\d{{4}}",
-    r"\d\d?/\d\d?/\d\d|\d\d[-.]\d\d[-.]\d\d",  # 1.2.10 is a version
+    r"\d\d?/\d\d?/\d\d|\d\d\.\d\d\.\d\d",
+    rf"(?:\d\d?[-.]{_UP_TO_TWELVE}[-.]|{_UP_TO_TWELVE}-[0-3]?\d-)\d\d",  # and not a code such as 20-45-77
+    rf"{_MONTH}-\d\d|\d\d{_MONTH}\d\d(?:\d\d)?",  # as Excel and SAS write them
     rf"(?:\d\d?[-/ ]{_MONTH}[-/ ]|{_MONTH} \d\d?,? )\d\d",
     rf"{_MONTH} \d{{4}}",
 )
@@ -77,7 +80,7 @@ def first_year(cells: pd.Series) -> int:
     The column's years are kept together, so 98, 99, 00 and 01 follow each other. They end in the past, or
     else, if they span under 40 years, in the next 20.
     """
-    text = value_text(pd.Series(cells.unique())).str.upper()
+    text = _spelled_out(value_text(pd.Series(cells.unique())))
     short = np.unique(text.str.extract(rf"^(?:{_BEFORE_YEAR})[-/. ](?P<year>\d\d)\b")["year"].dropna().astype(int))
     today = date.today().year
     if not len(short):
@@ -98,7 +101,7 @@ def to_dates(cells: pd.Series, day_first: bool | None, first_year: int | None, f
     if is_datetime64_any_dtype(cells):
         return pd.DatetimeIndex(pd.to_datetime(cells, utc=True)).as_unit("us")
     codes, distinct = pd.factorize(value_text(cells))
-    text = iso = pd.Series(distinct).str.upper()
+    text = iso = _spelled_out(pd.Series(distinct))
     if day_first is None:
         day_first = is_day_first(cells)
     before, start = (_BEFORE_YEAR, first_year) if first_year else (r"\d\d?[-/.]\d\d?", 1969)
@@ -121,6 +124,12 @@ def date_numbers(dates: pd.DatetimeIndex, with_time: bool) -> list[np.ndarray]:
     year_angle, day_angle = 2 * np.pi * days / 365.2425, 2 * np.pi * (days % 1)
     numbers = [days, np.sin(year_angle), np.cos(year_angle), dates.day_of_week.to_numpy(dtype=np.float64)]
     return [*numbers, np.sin(day_angle), np.cos(day_angle)] if with_time else numbers
+
+
+def _spelled_out(text: pd.Series) -> pd.Series:
+    """In capitals, with Jun-70 and 01JUN70 both as 01 JUN 70."""
+    text = text.str.upper().str.replace(rf"^({_MONTH})-(\d\d)$", r"01 \1 \2", regex=True)
+    return text.str.replace(rf"^(\d\d)({_MONTH})(\d)", r"\1 \2 \3", regex=True)
 
 
 def _parse(text: pd.Series, form: str) -> pd.Series:

@@ -50,8 +50,8 @@ def read_delimited(text: str, expected: Sequence[str], separator: str | None) ->
     if re.match(r"\s*```", text):  # a pasted code fence
         text = re.sub(r"(?m)^```.*", "", text)
     comment = ""
-    if comments := re.match(r"(?:\s*#(?![,;|\t]|N/A).*\n)++(?=\s*\S)", text):
-        comment = comments[0].rstrip("#\n ").rpartition("\n")[2].lstrip("# ")
+    if comments := re.match(r"(?:\s*(?:#(?![,;|\t]|N/A)|%(?![,;|\t\w])).*\n)++(?=\s*\S)", text):
+        comment = comments[0].rstrip("#%\n ").rpartition("\n")[2].lstrip("#% ")
         text = "\n" * comments[0].count("\n") + text[comments.end() :]
     separator = separator or choose_separator(text, expected)
     if "\n#" in text:  # among the rows, only a line that cannot be a row counts as a comment
@@ -99,7 +99,12 @@ def split_cells(text: str, separator: str, quote: str = '"', escape: str = "") -
     if separator == SPACES:
         text = _replaced(_replaced(text, r"[ \t]{2,}|\t", " "), r"(?m)^ | $", "")
     if quote in text:
-        text = _checked_quotes(text, separator, quote, escape)
+        if separator + " " in text:
+            text = _replaced(text, f"({re.escape(separator)}) +{quote}", rf"\1{quote}")
+        if line := _line_of_stray_quote(text, separator, quote, escape):
+            if separator != "\t":
+                raise ValueError(f"Line {line} has an unclosed or misplaced quote.")
+            quote = ""  # many programs quote nothing between tabs
     content, width = (text + "\n").encode(), max(map(len, [[""], *_head(text, separator)]))
     too_long: list[int] = []
 
@@ -115,7 +120,7 @@ def split_cells(text: str, separator: str, quote: str = '"', escape: str = "") -
             pyarrow.csv.ReadOptions(use_threads=False, block_size=2**24, column_names=names),
             pyarrow.csv.ParseOptions(
                 delimiter=separator,
-                quote_char=quote,
+                quote_char=quote or False,
                 escape_char=escape or False,
                 newlines_in_values=True,
                 ignore_empty_lines=False,
@@ -146,17 +151,14 @@ def _head(text: str, separator: str) -> list[Row]:
         return []
 
 
-def _checked_quotes(text: str, separator: str, quote: str, escape: str) -> str:
-    """The text without spaces before opening quotes. pyarrow would let a stray quote swallow the rows after it."""
+def _line_of_stray_quote(text: str, separator: str, quote: str, escape: str) -> int | None:
+    """pyarrow would let such a quote swallow the rows after it."""
     between, escape = re.escape(separator), re.escape(escape)
-    if separator + " " in text:
-        text = _replaced(text, f"({between}) +{quote}", rf"\1{quote}")
     inside = f"[^{quote}{escape}]|{quote}{quote}" + (f"|{escape}." if escape else "")
     cells = rf"^(?:(?:{quote}(?:{inside})*{quote} *|[^{quote}{between}\n][^{between}\n]*|)[{between}\n])*"
-    if not pc.match_substring_regex(pa.scalar(text + "\n", pa.large_string()), cells + "$").as_py():
-        line = text.count("\n") - _replaced(text, cells, "").count("\n") + 1
-        raise ValueError(f"Line {line} has an unclosed or misplaced quote.")
-    return text
+    if pc.match_substring_regex(pa.scalar(text + "\n", pa.large_string()), cells + "$").as_py():
+        return None
+    return text.count("\n") - _replaced(text, cells, "").count("\n") + 1
 
 
 def _replaced(text: str, pattern: str, replacement: str) -> str:

@@ -60,7 +60,8 @@ def find_header(grid: Grid, expected: Sequence[str], told: bool | None, usual: b
         warnings.warn(f"Row {places[top] + 1} gives the table's size, and is left out.", stacklevel=2)
         head, places, top = head[top + 1 :], places[top + 1 :], 0
     row, below = head[top], head[top + 1 :]
-    is_data = told is False or _reads_like_data(row, below, words, usual, sure=told is not None)
+    sure = told is not None or (row[0] == "0" and str(len(row)) in expected)  # names from 0 would lack that one
+    is_data = told is False or _reads_like_data(row, below, words, usual, sure)
     in_comment = count_expected(comment, expected)
     named_above = in_comment > count_expected(row, words) or (is_data and (words or not expected))
     if told is not False and len(comment) == len(row) and named_above:
@@ -107,7 +108,8 @@ def _reads_like_data(row: Row, below: list[Row], expected: Sequence[str], usual:
         share = np.mean([_VALUE.fullmatch(other) is not None for other in column]) if column else np.nan
         if name_key(cell) in named and cell not in column:
             return False
-        if _VALUE.fullmatch(cell) and not share < 0.5:
+        unlike = column and count_numbers(column) == len(column) and not count_numbers([cell])  # as 1st is
+        if _VALUE.fullmatch(cell) and not share < 0.5 and not unlike:
             values += 1
             fractional += 2 * sum(not other.lstrip("-").isdecimal() for other in column) > len(column)
         elif cell in column:

@@ -107,7 +107,7 @@ def holds_codes(cells: pd.Series) -> bool:
     numbers, words = text[is_number], text[~is_number]
     if len(numbers) < 0.2 * len(text):  # measurements with a unit
         return False
-    codes = words[words.str.fullmatch(_CODE)]
+    codes = words[words.str.fullmatch(_CODE)] if len(words) else words
     if codes.nunique() >= 3 or len(codes) >= max(2, 0.05 * len(text)):  # PX 14237 among 81502
         return True
     if numbers.nunique() > min(_FEW_VALUES, len(numbers) / 2):

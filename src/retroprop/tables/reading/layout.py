@@ -23,6 +23,11 @@ def cut_table(grid: Grid, header: Header) -> pd.DataFrame:
     counts = is_filled.sum(axis=1)
     keep = (counts > 0) | ((lengths == 1) & (cells.shape[1] == 1))
     keep[_footer(body, counts)] = False
+    if width > 1 and (again := (body[0] == names[0]).to_numpy(copy=True)).any():
+        again[again] = (body.iloc[again, :width] == names).all(axis=1)
+        if again.any() and not count_numbers(names):  # as in files that were joined end to end
+            warnings.warn(f"Row {body.index[again][0]} repeats the header, and is left out.", stacklevel=2)
+            keep &= ~again
     if not keep.any():
         raise ValueError("The table has a header but no rows.")
     check_shape(keep.sum(), width)

@@ -94,7 +94,9 @@ def number_unit(cells: pd.Series) -> str | None:
     """
     if is_typed_number(cells):
         return ""
-    text = sample(cells).str.normalize("NFKC")
+    if (text := sample(cells)).str.fullmatch(f"(?:{_PLAIN})").all() and len(text):
+        return ""
+    text = text.str.normalize("NFKC")
     numerals = text.str.fullmatch(NUMERAL)
     varied = text[numerals].nunique() >= max(5, 0.8 * text.nunique())
     if numerals.mean() >= 0.5 or varied:
