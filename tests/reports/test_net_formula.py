@@ -97,14 +97,16 @@ def test_a_deep_net_has_lines_but_no_nested_expression():
         formula.expressions()
 
 
-def test_the_command_answers_in_a_tables_own_units(tmp_path, monkeypatch):
+@pytest.mark.parametrize("count", [12, 40])  # a short table's targets are scaled with a margin
+def test_the_command_answers_in_a_tables_own_units(count, tmp_path, monkeypatch):
     def run(*words):
         return CliRunner().invoke(app, words, catch_exceptions=False).stdout
 
     monkeypatch.chdir(tmp_path)
-    table = pd.DataFrame({"año (n)": np.arange(40) * 1.5 + 7, "max": np.sin(np.arange(40)), "kind": ["a", "b"] * 20})
-    table.assign(price=np.arange(40) ** 2 + 0.5).to_csv("table.csv", index=False)
-    run(*"fit table.csv --target price --recipe book --epochs 20 --out model.safetensors".split())  # noqa: SIM905
+    row = np.arange(count)
+    table = pd.DataFrame({"año (n)": row * 1.5 + 7, "max": np.sin(row), "kind": np.where(row % 2, "a", "b")})
+    table.assign(price=row**2 + 0.5).to_csv("table.csv", index=False)
+    run(*"fit table.csv --target price --recipe book --epochs 20 --no-log --out model.safetensors".split())  # noqa: SIM905
     text = run("formula", "model.safetensors")
     assert "# kind_b: 1 if 'kind' is 'b'" in text
     found = [function_of(text)(ano_n=n, v_max=m, kind_a=k == "a", kind_b=k == "b") for n, m, k in table.to_numpy()]

@@ -36,10 +36,12 @@ def formula(
 
 def _in_own_units(model: Any) -> tuple[dict[str, Any], dict[str, str]]:
     """The names and ranges of the table's columns, and what each name means."""
+    import numpy as np
+
     scaling, columns = model.scaling_, model.columns_
     inputs = [
         (name, f"the column {name!r}", (low, high if high > low else low + 1))
-        for name, (low, high) in zip(columns.number_names, scaling.ranges, strict=True)
+        for name, low, high in zip(columns.number_names, *scaling.ranges, strict=True)
     ]
     for column in columns.of_kind("category"):
         inputs += [
@@ -47,11 +49,11 @@ def _in_own_units(model: Any) -> tuple[dict[str, Any], dict[str, str]]:
             for level in column.levels
         ]
     outputs: list[tuple[str, str, tuple[float, float]]] = []
-    targets = getattr(model, "origin_", {}).get("targets") or ["y"] * len(scaling.outputs)
-    for name, output in zip(targets, scaling.outputs, strict=True):
+    for output in scaling.outputs:
+        name = output.name
         outputs += [
             (f"{name} {label}", f"near 1 if {name!r} is {label!r}", (0, 1)) for label in output.labels[-output.width :]
-        ] or [(name, f"the predicted {name!r}", (output.low, output.high))]
+        ] or [(name, f"the predicted {name!r}", output.decode(np.array([[0.0], [1.0]])).values)]
     titles, meanings, ranges = zip(*inputs, *outputs, strict=True)
     names, count = _python_names(titles), len(inputs)
     options = {"inputs": names[:count], "outputs": names[count:]}
