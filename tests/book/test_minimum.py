@@ -117,3 +117,13 @@ def test_a_search_keeps_away_from_where_f_is_undefined():
 def test_refusals_name_their_cause(call, cause):
     with pytest.raises(ValueError, match=cause):
         call()
+
+
+def test_a_trace_gives_the_books_tables_and_shows_in_a_notebook():
+    halving = minimum.halving_search(minimum.parabola, 1)
+    assert halving.sheet().rows[0] == ["0.5", "0.5, -15.250000", "1, -15.000000", "1.5, -12.250000"]
+    assert [float(row[0]) for row in halving.sheet(5).rows] == [0.5, 0.5, 0.25, 0.25, 0.125]
+    wild = minimum.gradient_descent(minimum.parabola, 1, lr=1, steps=2)
+    assert wild.sheet().rows == [["1", "-15", "-2"], ["-2", "21", "25"]]
+    assert "<table>" in (page := wild._repr_html_()) and "diverged" in page and "<img" in page
+    assert "<img" not in minimum.halving_search(lambda v: v @ v, [1, 2, 3])._repr_html_()

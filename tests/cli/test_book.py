@@ -7,7 +7,7 @@ import pytest
 from typer.testing import CliRunner
 
 import retroprop as rp
-from retroprop.book.lesson import Snapshots
+from retroprop.book.lesson import Lesson
 from retroprop.cli.main import app
 
 
@@ -25,7 +25,7 @@ def test_the_list_needs_no_torch():
 
 
 def test_the_whole_book_runs_in_order_and_ends_with_one_table(book, tmp_path):
-    output = book("--epochs 1").stdout
+    output = book("--epochs 1 --seeds 0").stdout
     names = [name for name, experiment in rp.book.EXPERIMENTS.items() if not experiment.on_request]
     assert re.findall(r"^([a-z-]+): [A-Z]", output, re.MULTILINE) == names
     assert {path.parts[-3] for path in tmp_path.glob("runs/*/figures/*.png")} == set(names)
@@ -39,10 +39,10 @@ def test_the_whole_book_runs_in_order_and_ends_with_one_table(book, tmp_path):
 
 
 def test_options_reach_the_training(book, tmp_path):
-    output = book("xor --seed 7 --layers 2-3-1 --rate 2 --epochs 10 --no-log").stdout
-    expected = rp.book.run("xor", seed=7, layers=[2, 3, 1], lr=2, epochs=10)
+    output = book("xor --seed 7 --layers 2-3-1 --rate 2 --epochs 10 --seeds 5 --no-log").stdout
+    expected = rp.book.run("xor", seed=7, layers=[2, 3, 1], lr=2, epochs=10, seeds=0)
     assert expected.net.sizes == (2, 3, 1) and expected.trials[0].comparison.delta.recipe.lr == 2
-    assert "Layers 2-3-1, seed 7, rate 2, 10 epochs." in output
+    assert "Layers 2-3-1, seed 7, rate 2, 10 epochs." in output and "of 5 seeds" in output
     assert f"{expected.net([1, 1]).item():.4f}" in output
     assert not list(tmp_path.iterdir())
 
@@ -57,6 +57,7 @@ def test_options_reach_the_training(book, tmp_path):
         ("--lr nan", "learning rate"),
         ("--epochs 0", "epochs must be"),
         ("--seed -1", "seed must be"),
+        ("--seeds -1", "seeds must be"),
         ("--device toaster", "unknown device"),
         ("steps diabetes", "needs proben1"),
         ("--proben1 nowhere", "cannot read"),
@@ -69,7 +70,7 @@ def test_bad_options_are_refused_before_anything_runs(book, tmp_path, line, caus
 
 
 def test_ctrl_c_prints_what_there_is_and_exits_with_130(book, monkeypatch):
-    monkeypatch.setattr(Snapshots, "__call__", lambda _, run: run.epochs == 2 and signal.raise_signal(signal.SIGINT))
+    monkeypatch.setattr(Lesson, "_keep_snapshot", lambda _, run: run.epochs == 2 and signal.raise_signal(signal.SIGINT))
     done = book("xor digits --epochs 50")
     assert done.exit_code == 130
     assert re.search("^xor +autograd", done.stdout, re.MULTILINE) and "digits" not in done.stdout

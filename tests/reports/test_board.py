@@ -38,14 +38,37 @@ def test_the_files_hold_the_runs_values(tmp_path):
         assert values(reader, "gap/weights") == pytest.approx(both.weight_gaps, rel=1e-6, abs=0)
         assert values(reader, "gap/gradients") == pytest.approx(both.gradient_gaps, rel=1e-6, abs=0)
         hidden = torch.sigmoid(net.layers[0](X))
-        assert values(reader, "saturated/layers.0")[600] == ((hidden <= 0.01) | (hidden >= 0.99)).double().mean() > 0
+        saturated = values(reader, "saturated/layer 2 (layers.0)")[600]
+        assert saturated == ((hidden <= 0.01) | (hidden >= 0.99)).double().mean() > 0
         for kind, tensors in (("weight", net.state_dict()), ("gradient", rp.gradients(net, X, Y))):
-            for name, tensor in tensors.items():
-                assert values(reader, f"{kind}_norm/{name}")[600] == pytest.approx(tensor.norm().item(), rel=1e-6)
-                histogram = reader.Histograms(f"{kind}s/{name}")[-1].histogram_value
-                assert (sum(histogram.bucket), histogram.max) == pytest.approx((tensor.numel(), tensor.max().item()))
+            w, u = tensors["layers.1.weight"], tensors["layers.1.bias"]
+            expected = {
+                f"{kind}_norm/w^(2) (layers.1.weight)": w.norm().item(),
+                f"{kind}_norm/u^(3) (layers.1.bias)": u.norm().item(),
+                f"{kind}s/layer 3 (layers.1)/w_{{4,2}}^(2)": w[1, 3].item(),
+                f"{kind}s/layer 3 (layers.1)/u_3^(3)": u[2].item(),
+            }
+            assert {tag: values(reader, tag)[600] for tag in expected} == pytest.approx(expected, rel=1e-6)
+        followed = values(reader, "weights/layer 2 (layers.0)/w_{2,3}^(1)")
+        assert (followed[0], followed[600]) == pytest.approx((mlp(SIZES).w(1, 2, 3), net.w(1, 2, 3)), rel=1e-6)
+        assert len(followed) == len(values(reader, "accuracy")) == 101 and not reader.Tags()["histograms"]
         assert [node.op for node in reader.Graph().node].count("sigmoid") == 3
         assert hyperparameters(reader).items() >= {"lr": 3, "layers": "2-4-4-1", "method": run.recipe.method}.items()
+
+
+def test_a_larger_net_gets_histograms_but_none_of_two_numbers(tmp_path):
+    run = rp.train(mlp([20, 10, 2]), *rows([20, 10, 2], 8), epochs=3, log_dir=tmp_path)
+    reader, w = events(run.log_dir), run.net.layers[0].weight
+    histogram = reader.Histograms("weights/w^(1) (layers.0.weight)")[-1].histogram_value
+    assert (sum(histogram.bucket), histogram.min, histogram.max) == pytest.approx((200, w.min().item(), w.max().item()))
+    singles = [tag for tag in reader.Tags()["scalars"] if tag.startswith("weights/")]
+    assert singles == [f"weights/layer 3 (layers.1)/u_{i}^(3)" for i in (1, 2)]
+
+
+def test_another_modules_weights_keep_torchs_names(tmp_path):
+    net = torch.nn.Sequential(torch.nn.Linear(2, 3), torch.nn.Tanh(), torch.nn.Linear(3, 1))
+    run = rp.train(net, X, Y, epochs=3, log_dir=tmp_path)
+    assert values(events(run.log_dir), "weights/0.weight[2, 1]")[3] == pytest.approx(net[0].weight[2, 1].item())
 
 
 def test_numbers_get_r2(tmp_path):
@@ -57,7 +80,8 @@ def test_numbers_get_r2(tmp_path):
 
 def test_a_long_run_that_converges_early_still_draws_a_curve(tmp_path):
     run = rp.train(mlp(SIZES), X, Y, lr=3, epochs=10**7, target_loss=0.01, log_dir=tmp_path)
-    assert len(values(events(run.log_dir), "running_loss")) >= 100
+    reader = events(run.log_dir)
+    assert len(values(reader, "running_loss")) >= 100 and 50 <= len(values(reader, "accuracy")) < 200
 
 
 def test_a_second_run_gets_a_folder_of_its_own(tmp_path):
@@ -114,7 +138,7 @@ def test_hparams_tells_a_sweeps_formulas_apart_and_shows_their_measured_losses(t
 
 
 def test_histograms_take_any_values(tmp_path):
-    cases = {"nan": [np.nan, 1, 2], "huge": [-1e300, 1e30, np.inf], "alike": [3.0, 3], "none": [np.nan]}
+    cases = {"nan": [np.nan, 1, 2], "huge": [-1e300, 1e30, np.inf], "alike": [3e30, 3e30], "none": [np.nan]}
     with EventFile(tmp_path) as file:
         file.histograms(0, {tag: np.array(case) for tag, case in cases.items()})
     reader = events(tmp_path)
@@ -125,11 +149,15 @@ def test_histograms_take_any_values(tmp_path):
     }
 
 
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnhandledThreadExceptionWarning")  # in the writer's own thread
 def test_a_full_disk_does_not_kill_the_run(tmp_path, monkeypatch):
-    def full(*_):
-        raise OSError("No space left on device")
+    room = iter(range(30))
 
-    monkeypatch.setattr(EventFile, "flush", full)
+    def full(*_):
+        if next(room, None) is None:
+            raise OSError("No space left on device")
+
+    monkeypatch.setattr("tensorboard.summary.writer.record_writer.RecordWriter.write", full)
     with pytest.warns(RuntimeWarning, match="No space left"):
         assert rp.train(mlp(SIZES), X, Y, epochs=20, log_dir=tmp_path).status == "finished"
 

@@ -1,3 +1,5 @@
+from collections import Counter
+
 import numpy as np
 import pytest
 import torch
@@ -38,11 +40,6 @@ def test_a_shifted_step_with_another_coding_moves_the_line():
     assert [line.get_label() for line in ax.lines] == ["target 5", "target -3"]
 
 
-def test_history_shows_the_first_and_last_epochs():
-    figure = figures.decision_history({epoch: rp.Perceptron(2, seed=epoch) for epoch in range(9)}, *XOR)
-    assert [ax.get_title() for ax in figure.axes] == [f"epoch {epoch}" for epoch in (0, 2, 4, 6, 8)]
-
-
 def test_the_plane_lifts_each_row_to_its_sum():
     ax = figures.decision_plane(rp.StepNetwork.and_(), *rp.datasets.and_()).axes[0]
     assert [line.get_data_3d()[2].tolist() for line in ax.lines[-2:]] == [[3], [-1, -1, -5]]
@@ -67,8 +64,44 @@ def test_descent_paths_in_one_variable_and_two():
 
 def test_the_network_shows_each_weight_and_its_sign():
     ax = figures.network(rp.StepNetwork.xor()).axes[0]
-    assert sorted(texts(ax)) == sorted(["x1", "x2", "−0.50", "−1.50", "−0.50", "−1.00", *["1.00"] * 5])
-    assert [line.get_linestyle() for line in ax.lines].count("--") == 1
+    numbers = [text for text in texts(ax) if not text.startswith("layer")]
+    assert sorted(numbers) == sorted(["x1", "x2", "−0.50", "−1.50", "−0.50", "−1.00", *["1.00"] * 5])
+    assert sum(dashes is not None for lines in ax.collections for _, dashes in lines.get_linestyle()) == 1
+
+
+@pytest.mark.parametrize("sizes", [[7, 4, 4, 4], [1, 5, 5, 1], [1, 8, 8, 1], [2, 3, 2], [12, 12, 1]])
+def test_every_weight_of_a_network_can_be_read(sizes):
+    net = rp.MLP(sizes, seed=0, init_scale=10)
+    figure = figures.network(net)
+    figure.draw_without_rendering()
+    [ax] = figure.axes
+    numbers = [f"{value:.2f}".replace("-", "−") for part in net.parameters() for value in part.flatten().tolist()]
+    assert Counter(numbers) <= Counter(texts(ax))
+    boxes = [text.get_window_extent() for text in ax.texts]
+    assert all(box.count_overlaps(boxes) == 1 and figure.bbox.contains(*box.min) for box in boxes)
+
+
+def test_a_table_of_weights_has_a_row_for_each_neuron_that_they_come_from():
+    net = rp.MLP([4, 2], seed=0)
+    places = {text.get_text(): text.get_position() for text in figures.network(net).axes[0].texts}
+    x, y = places[f"{net.w(1, 3, 2):.2f}".replace("-", "−")]
+    assert (x, y) == (places["to 2"][0], places["from 3"][1])
+
+
+def test_a_divergence_is_not_drawn_as_an_end():
+    trace = rp.minimum.gradient_descent(rp.minimum.parabola, 1, lr=1, steps=7)
+    ax = figures.descent_paths(rp.minimum.parabola, {"α = 1": trace}).axes[0]
+    assert [text.get_text() for text in ax.get_legend().get_texts()] == ["α = 1, which diverges"]
+    assert not ax.get_legend().get_title().get_text() and ax.get_xlim()[0] > -218
+    assert {"x = 1", "x = −2", "x = 25", "and on to x = −218, then 1969, …"} <= set(texts(ax))
+
+
+def test_the_books_tangents_touch_the_parabola_on_each_side():
+    _, *tangents = rp.book.run("minimum").figures["tangents"].axes[0].lines
+    for line, side in zip(tangents, (-1, 1), strict=True):
+        x, y = line.get_data()
+        above = rp.minimum.parabola(x) - y
+        assert np.sign(x[1] - 0.7) == side and above[1] == pytest.approx(0) and above[0] == pytest.approx(above[2])
 
 
 def test_clock_digits_mark_a_wrong_reading_in_words():
@@ -98,7 +131,7 @@ def test_saved_figures_reach_tensorboard_and_users_text_stays_text(both, tmp_pat
 @pytest.mark.parametrize(
     ("draw", "cause"),
     [
-        (lambda: figures.decision_regions(rp.MLP([3, 1]), *XOR), "2 inputs and 1 output"),
+        (lambda: figures.decision_regions(rp.MLP([3, 1]), *XOR), "2 inputs"),
         (lambda: figures.decision_plane(rp.MLP([2, 1]), *XOR), "single step neuron"),
         (lambda: figures.network(rp.MLP([784, 10])), "too wide"),
         (lambda: figures.clock_digits(rp.MLP([2, 1]), *XOR), "7 segments"),

@@ -1,38 +1,46 @@
 """What a chapter works with: the settings, the book's recipe, and a result to fill in."""
 
 import copy
-import re
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from retroprop.api.single import Comparison, compare, train
+from retroprop.api.sweep_result import SweepResult
+from retroprop.api.sweeping import sweep
 from retroprop.book.datasets import Rows
+from retroprop.book.logs import Film
 from retroprop.book.results import Check, Mark, Result, Trial
+from retroprop.book.seeds import affordable_count
 from retroprop.networks.architecture import sizes_text
 from retroprop.networks.inspection import inspect
 from retroprop.networks.mlp import MLP
-from retroprop.reports import figures
+from retroprop.reports.figures.curves import loss_curves
+from retroprop.reports.figures.drawings import MOST_NUMBERED_NEURONS, network
 from retroprop.reports.terminal import Sheet
 from retroprop.training.config import Config
 from retroprop.training.interruption import Interrupted
 from retroprop.training.measures import Scoring
+from retroprop.training.observers import thinned
 from retroprop.training.problem import Examples, Problem
 from retroprop.training.run import Run
 
-_WIDEST_DRAWN = 12  # neurons in a layer; beyond it, the weights are a tangle
+_SNAPSHOTS = 100
 
 
-@dataclass(frozen=True)
+@dataclass
 class Lesson:
+    """An experiment has at most one main training, which is logged, and whose net is kept as it goes."""
+
     result: Result
     seed: int
+    seeds: int | None  # how many more to try; None for as many as are quick
     layers: Sequence[int]
     lr: float
     epochs: int
@@ -40,10 +48,19 @@ class Lesson:
     changed: Sequence[str]  # the settings that are not the book's
     proben1: Path | None
     progress: bool | None
+    main_runs: list[Run] = field(default_factory=list)
+    snapshots: dict[int, nn.Module] = field(default_factory=dict)  # by epoch
+    filmed: Film | None = None
+    surveys: list[Callable[[], None]] = field(default_factory=list)
 
     @property
     def placement(self) -> dict[str, Any]:
         return {"dtype": torch.float64, "device": self.device}
+
+    @property
+    def recipe(self) -> dict[str, Any]:
+        """The book's: one update a row, in the table's order."""
+        return {"lr": self.lr, "epochs": self.epochs, "shuffle": False, "progress": self.progress}
 
     def mlp(self) -> MLP:
         self.say(f"Layers {sizes_text(self.layers)}, seed {self.seed}, rate {self.lr:g}, {self.epochs:,} epochs.")
@@ -55,75 +72,115 @@ class Lesson:
         rows: Rows,
         judge: Callable[[nn.Module], Mark] | None = None,
         part: str = "",
+        main: bool = True,
         **options: Any,
     ) -> Trial:
         """Trains copies of the net both ways. `part` names one of an experiment's several trainings."""
         judge = judge or partial(mark, rows=rows)
         try:
-            return self._record(compare(net, rows[0], rows[1], **self._recipe(part), **options), judge, part)
+            both = compare(net, rows[0], rows[1], **self._options(net, main) | options)
         except Interrupted as interruption:
             self._record(interruption.result, judge, part)
             raise
+        self._heed(main, both.delta, both.autograd)
+        return self._record(both, judge, part)
 
     def _record(self, both: Comparison, judge: Callable[[nn.Module], Mark], part: str) -> Trial:
         marks = (judge(both.delta.net), judge(both.autograd.net))
         self.result.trials.append(trial := Trial(f"{self.result.name} {part}".strip(), both, marks))
         self.result.net = self.result.net or trial.net
-        self._heed(both.delta, both.autograd)
         return trial
 
-    def train(self, net: nn.Module, rows: Rows, part: str, **options: Any) -> Run:
+    def train(self, net: nn.Module, rows: Rows, main: bool = False, **options: Any) -> Run:
         """Trains a copy of the net, one way only."""
-        run = train(copy.deepcopy(net), rows[0], rows[1], **self._recipe(part), **options)
-        self._heed(run)
+        run = train(copy.deepcopy(net), rows[0], rows[1], **self._options(net, main) | options)
+        self._heed(main, run)
         return run
 
-    def _recipe(self, part: str) -> dict[str, Any]:
-        """The book's: one update a row, in the table's order."""
-        folder = self.result.log_dir
-        log_dir = folder and folder / re.sub(r"\W+", "-", part)
-        return {"lr": self.lr, "epochs": self.epochs, "shuffle": False, "log_dir": log_dir, "progress": self.progress}
+    def _options(self, start: nn.Module, main: bool) -> dict[str, Any]:
+        if not main:
+            return self.recipe
+        self.snapshots[0] = start
+        watching = {"callback": self._keep_snapshot, "every": thinned(self.epochs, _SNAPSHOTS)}
+        return self.recipe | watching | {"log_dir": self.result.log_dir}
 
-    def _heed(self, *runs: Run) -> None:
-        self.result.failures.extend(dict.fromkeys(run.message for run in runs if run.status == "diverged"))
+    def _keep_snapshot(self, run: Run) -> None:
+        if run.recipe.method == "delta":
+            self.snapshots[run.epochs] = copy.deepcopy(run.net)
 
-    def say(self, words: str) -> None:
-        self.result.text.append(words)
+    def _heed(self, main: bool, *runs: Run) -> None:
+        self.main_runs += runs if main else ()
+        for message in dict.fromkeys(run.message for run in runs if run.status == "diverged"):
+            self._fail(message)
+
+    def survey(
+        self,
+        rows: Rows,
+        words: Callable[[SweepResult], str],
+        references: Mapping[tuple[int, ...], str] | None = None,
+        shape: nn.Module | None = None,
+        most_seeds: int = 1000,
+        **options: Any,
+    ) -> None:
+        """Once the chapter is done, trains from the seeds 0, 1, 2, … and says `words` of that sweep.
+
+        `references` holds, by layers, what an independent implementation gave with the book's rate and epochs.
+        `most_seeds` is for words that ask each member's net, which takes longer than training it.
+        """
+
+        def run() -> None:
+            weights = len(inspect(self.snapshots[0]).read())
+            seeds = range(self.seeds or min(most_seeds, affordable_count(self.epochs * len(rows[0]), weights)))
+            start = {"seeds": seeds, "init": None if shape else "book", **self.placement}
+            self.result.sweeps.append(
+                found := sweep(shape or list(self.layers), *rows, **start, **self.recipe, **options)
+            )
+            reference = (references or {}).get(tuple(self.layers or ())) if set(self.changed) <= {"layers"} else None
+            self.say(words(found) + (f" An independent implementation gave {reference}." if reference else ""))
+
+        if self.seeds != 0:
+            self.surveys.append(run)
+
+    def say(self, *parts: str | Sheet) -> None:
+        self.result.text += parts
 
     def tabulate(self, header: Sequence[str], rows: Sequence[Sequence[str]], numbers: int = 0) -> None:
-        self.result.text.append(Sheet(header, rows, numbers))
+        self.say(Sheet(header, rows, numbers))
 
-    def check(self, what: str, book: str, ours: Any) -> None:
-        """Sets our numbers beside the book's, which `book` holds as they are printed."""
-        values = ours.tolist() if isinstance(ours, torch.Tensor) else ours
-        self.result.checks.append(Check(what, book, tuple(np.ravel(values).astype(float).tolist())))
+    def check(self, what: str, printed: str, ours: Any) -> None:
+        """Sets our numbers beside those that a source prints, digit for digit."""
+        self.result.checks.append(Check(what, printed, _flat(ours)))
 
-    def verdict(self, learned: bool, outcome: str, reference: str = "") -> None:
-        """Says whether the net learned, beside what the book's settings give over many seeds."""
-        if reference and self.changed:
-            reference += f" This run has its own {' and '.join(self.changed)}."
-        words = f"{'It learned' if learned else 'It did NOT learn'}: {outcome}. {reference}".strip()
-        (self.result.text if learned else self.result.failures).append(words)
+    def confirm(self, what: str, expected: str, ours: Any) -> None:
+        """Sets our numbers beside those that follow from a source's words or formulas, which it does not print."""
+        self.result.claims.append(Check(what, expected, _flat(ours)))
+
+    def verdict(self, learned: bool, outcome: str) -> None:
+        if learned:
+            self.say(f"It learned: {outcome}.")
+        else:
+            self._fail(f"It did NOT learn: {outcome}.")
+
+    def _fail(self, words: str) -> None:
+        self.say(words)
+        self.result.failures.append(words)
 
     def draw(self, name: str, figure: Callable[..., Any], *arguments: Any, **options: Any) -> None:
         """Keeps the recipe of a figure, which is drawn only if it is wanted."""
         self.result.drawings[name] = partial(figure, *arguments, **options)
 
     def draw_training(self, trial: Trial) -> None:
-        self.draw("losses", figures.loss_curves, trial.comparison, title=f"{trial.label}: both ways")
-        if max(self.layers) <= _WIDEST_DRAWN:
-            self.draw("network", figures.network, trial.net, title=f"{trial.label}: the trained weights")
+        self.draw("losses", loss_curves, trial.comparison, title=f"{trial.label}: both ways")
+        if max(self.layers) <= MOST_NUMBERED_NEURONS:
+            self.draw("network", network, trial.net, title=f"{trial.label}: the trained weights")
+
+    def film(self, draw: Callable[..., Any], x: Tensor) -> None:
+        """Gives TensorBoard a slider through the main training."""
+        self.filmed = Film(draw, self.snapshots, x)
 
 
-class Snapshots:
-    """A callback that keeps, by epoch, copies of the net that the delta way trains."""
-
-    def __init__(self, start: nn.Module) -> None:
-        self.nets = {0: start}
-
-    def __call__(self, run: Run) -> None:
-        if run.recipe.method == "delta":
-            self.nets[run.epochs] = copy.deepcopy(run.net)
+def _flat(values: Any) -> tuple[float, ...]:
+    return tuple(np.ravel(values.tolist() if isinstance(values, Tensor) else values).astype(float).tolist())
 
 
 def mark(net: nn.Module, rows: Rows) -> Mark:

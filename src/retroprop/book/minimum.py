@@ -5,9 +5,9 @@ A function takes x as a float64 tensor, one number or a vector as `start` is, an
 
 import math
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import islice
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -15,11 +15,14 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from retroprop.networks.inputs import as_tensor
+from retroprop.reports.notebook import html
+from retroprop.reports.terminal import Sheet
 from retroprop.training.config import check_count, check_number
 
 Function = Callable[[Tensor], Any]
 
 _MOST_STEPS = 10_000
+_ROWS_SHOWN = 12
 
 
 def parabola(x: Any) -> Any:
@@ -39,6 +42,14 @@ def sextic_slope(x: Any) -> Any:
     return 0.6 * x**5 + 3 * x**4 - 2.8 * x**3 - 18 * x**2 + 4 * x + 2
 
 
+class Round(NamedTuple):
+    """What the halving search compares at once: the points to the left, the centre, and the points to the right."""
+
+    step: float
+    points: np.ndarray
+    values: np.ndarray
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Trace:
     """Every point that a search stood on, from its start, and the function's value at each."""
@@ -46,6 +57,8 @@ class Trace:
     points: np.ndarray  # [steps + 1], or [steps + 1, variables]
     values: np.ndarray
     status: str  # "converged", "finished" (the steps ran out) or "diverged"
+    f: Function
+    rounds: tuple[Round, ...] = ()  # of a halving search
 
     @property
     def x(self) -> Any:
@@ -59,9 +72,32 @@ class Trace:
     def steps(self) -> int:
         return len(self.points) - 1
 
+    def sheet(self, rows: int = _ROWS_SHOWN) -> Sheet:
+        """The first rows of the book's table: x, y and the new x, or each round of a halving search in one variable."""
+        if self.rounds and self.points[0].size == 1:
+            looks = [
+                [_text(step), *(f"{_text(x)}, {y:.6f}" for x, y in zip(points, values, strict=True))]
+                for step, points, values in self.rounds[:rows]
+            ]
+            return Sheet(("step", "left x, y", "centre x, y", "right x, y"), looks, 4)
+        moves = islice(zip(self.points, self.values, self.points[1:], strict=False), rows)
+        return Sheet(("x", "y", "new x"), [[_text(cell) for cell in move] for move in moves], 3)
+
     def __repr__(self) -> str:
-        x = ", ".join(f"{value:.6g}" for value in np.ravel(self.x))
-        return f"<Trace, {self.status} after {self.steps:,} steps, at f({x}) = {self.y:.6g}>"
+        return f"<Trace, {self._ending()}>"
+
+    def _repr_html_(self) -> str:
+        from retroprop.reports.figures.curves import descent_paths
+
+        pictures = [descent_paths(self.f, {"the search": self})] if self.points[0].size <= 2 else []
+        return html(f"The search {self._ending()}. It began like this:", self.sheet(), *pictures)
+
+    def _ending(self) -> str:
+        return f"{self.status} after {self.steps:,} steps, at f({_text(self.x, 6)}) = {self.y:.6g}"
+
+
+def _text(values: Any, digits: int = 12) -> str:
+    return ", ".join(f"{value:.{digits}g}" for value in np.ravel(values))
 
 
 def halving_search(
@@ -76,14 +112,16 @@ def halving_search(
 
     def moves(x: Tensor, step: float) -> Iterator[Tensor]:
         while step > tolerance:
-            around = (x + side * step * axis for axis in _axes(x) for side in (-1, 1))
-            lowest = min(x, *around, key=lambda point: _height(f, point))  # a tie stays at x
-            if lowest is x:
-                step /= 2
+            points = torch.cat([x - step * _axes(x), x[None], x + step * _axes(x)])
+            values = np.array([_height(f, point) for point in points])
+            rounds.append(Round(step, points.numpy(), values))
+            if values.min() < values[x.numel()]:  # a tie stays at x
+                yield (x := points[values.argmin()])
             else:
-                yield (x := lowest)
+                step /= 2
 
-    return _follow(f, start, lambda x: moves(x, step), steps)
+    rounds: list[Round] = []
+    return replace(_follow(f, start, lambda x: moves(x, step), steps), rounds=tuple(rounds))
 
 
 def reversing_search(
@@ -165,8 +203,8 @@ def random_starts(low: Any, high: Any, count: int = 10, *, seed: int = 0) -> np.
 def slope(f: Function, x: Any) -> Tensor:
     """f′(x), or the partial derivatives, by autograd.
 
-    >>> slope(lambda v: v[0] ** 2 + v[1] ** 3 + v[2] ** 4, [1, 2, 3]).tolist()
-    [2.0, 12.0, 108.0]
+    >>> slope(lambda v: v[0] ** 2 + v[1] ** 3 + v[2] ** 4, [3, 5, 7]).tolist()
+    [6.0, 75.0, 1372.0]
     """
     leaf = _numbers(x, "x").clone().requires_grad_()
     with _StaysInTorch():
@@ -213,7 +251,7 @@ def _follow(f: Function, start: Any, moves: Callable[[Tensor], Iterator[Tensor]]
         values.append(y)
     if len(points) > steps:
         status = "diverged" if values[-1] > values[0] else "finished"
-    return Trace(torch.stack(points).numpy(), np.array(values), status)
+    return Trace(torch.stack(points).numpy(), np.array(values), status, f)
 
 
 def _height(f: Function, x: Tensor) -> float:

@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from torch import nn
 
 from retroprop.api.single import Comparison
+from retroprop.api.sweep_result import SweepResult
+from retroprop.reports.notebook import html
 from retroprop.reports.terminal import Sheet, heading, plain
 from retroprop.training.run import Run
 
@@ -44,7 +46,7 @@ class Trial(NamedTuple):
 
 
 class Check(NamedTuple):
-    """Numbers that the book prints, beside ours."""
+    """Numbers that should come out, beside ours."""
 
     what: str
     book: str
@@ -52,25 +54,27 @@ class Check(NamedTuple):
 
     @property
     def agrees(self) -> bool:
-        """Whether each of ours rounds to the digits that the book prints."""
+        """Whether each of ours rounds to the digits that the book prints. A whole number must be exact."""
         printed = self.book.split(", ")
         return len(printed) == len(self.ours) and all(
-            round(ours, len(number.partition(".")[2])) == float(number)
+            abs(ours - float(number)) <= 0.5000001 * 10 ** -(len(number.partition(".")[2]) or 9)
             for number, ours in zip(printed, self.ours, strict=True)
         )
 
 
 @dataclass(eq=False, repr=False)
 class Result:
-    """One experiment. It prints as the command shows it."""
+    """One experiment. It prints as the command shows it, and a notebook adds its figures."""
 
     name: str
     about: str
     trials: list[Trial] = field(default_factory=list)
-    checks: list[Check] = field(default_factory=list)
+    checks: list[Check] = field(default_factory=list)  # of the numbers that the sources print
+    claims: list[Check] = field(default_factory=list)  # of what they state in words or formulas
     text: list[str | Sheet] = field(default_factory=list)
     failures: list[str] = field(default_factory=list)  # what should have been learned, and was not
     net: nn.Module | None = None  # the experiment's main net; the black box's works in the table's units
+    sweeps: list[SweepResult] = field(default_factory=list)  # the same training, from many seeds
     drawings: dict[str, Callable[[], "Figure"]] = field(default_factory=dict)
     interrupted: bool = False
     log_dir: Path | None = None
@@ -79,26 +83,39 @@ class Result:
     def learned(self) -> bool:
         return not (self.failures or self.interrupted)
 
+    @property
+    def agrees(self) -> bool:
+        return all(check.agrees for check in self.checks + self.claims)
+
     @cached_property
     def figures(self) -> dict[str, "Figure"]:
         return {name: draw() for name, draw in self.drawings.items()}
 
-    def __rich_console__(self, *_: Any) -> Iterator[Any]:
-        yield heading(f"{self.name}: {self.about}")
-        for part in [*self.text, *self.failures, *([self._checks_sheet()] if self.checks else [])]:
-            yield from ("", part)
-        if self.log_dir:
-            yield f"\nSaved in {self.log_dir}"
+    def _parts(self) -> list[Any]:
+        compared = {"as printed": self.checks, "should be": self.claims}
+        sheets = [_side_by_side(column, checks) for column, checks in compared.items() if checks]
+        saved = [f"Saved in {self.log_dir}"] if self.log_dir else []
+        return [heading(f"{self.name}: {self.about}"), *self.text, *sheets, *saved]
 
-    def _checks_sheet(self) -> Sheet:
-        rows = [
-            (c.what, c.book, ", ".join(f"{value + 0:.10g}" for value in c.ours), "yes" if c.agrees else "NO")
-            for c in self.checks
-        ]
-        return Sheet(("", "as printed", "ours", "same"), rows, 1)
+    def __rich_console__(self, *_: Any) -> Iterator[Any]:
+        title, *parts = self._parts()
+        yield title
+        for part in parts:
+            yield from ("", part)
 
     def __repr__(self) -> str:
         return plain(self, *summary([self])).strip("\n")
+
+    def _repr_html_(self) -> str:
+        return html(*self._parts(), *self.figures.values(), *summary([self]))
+
+
+def _side_by_side(column: str, checks: list[Check]) -> Sheet:
+    rows = [
+        (c.what, c.book, ", ".join(f"{value + 0:.10g}" for value in c.ours), "yes" if c.agrees else "NO")
+        for c in checks
+    ]
+    return Sheet(("", column, "ours", "same"), rows, 1)
 
 
 def summary(results: Iterable[Result]) -> list[Any]:
@@ -114,7 +131,7 @@ def summary(results: Iterable[Result]) -> list[Any]:
         )
     troubles = {
         "Did not learn": [result.name for result in results if result.failures],
-        "Differs from the book": [r.name for r in results if not all(check.agrees for check in r.checks)],
+        "Differs from the book": [result.name for result in results if not result.agrees],
         "Interrupted": [result.name for result in results if result.interrupted],
     }
     return parts + [f"\n{trouble}: {', '.join(names)}." for trouble, names in troubles.items() if names]

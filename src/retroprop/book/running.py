@@ -1,18 +1,18 @@
 """Runs the book's experiments."""
 
 from collections.abc import Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any
 
-from retroprop.book import datasets
+from retroprop.book import datasets, logs
 from retroprop.book.contents import EXPERIMENTS
 from retroprop.book.lesson import Lesson
 from retroprop.book.results import Result
 from retroprop.networks.architecture import Architecture, sizes_text
 from retroprop.networks.initialisation import checked_seed
 from retroprop.networks.inputs import checked_device
-from retroprop.reports import figures
 from retroprop.reports.events import claim_folders
 from retroprop.training.config import check_count, check_rate
 from retroprop.training.interruption import Interrupted
@@ -31,6 +31,7 @@ def run_all(
     names: Sequence[str] = (),
     *,
     seed: int = 0,
+    seeds: int | None = None,
     layers: Sequence[int] | None = None,
     lr: float | None = None,
     epochs: int | None = None,
@@ -42,6 +43,7 @@ def run_all(
     """Checks the options at once, and then yields each experiment's result, in the book's order.
 
     Without names it runs all but those on request. `layers`, `lr` and `epochs` replace the book's settings.
+    `seeds` is how many starts the success rates are measured on: by default as many as are quick, and 0 for none.
     `proben1` is a folder with diabetes1.dt. Each experiment gets a new folder under `log_dir`, for
     TensorBoard and its figures. Ctrl-C raises `rp.Interrupted`, whose `result` is the experiment that it cut short.
     """
@@ -51,7 +53,9 @@ def run_all(
     if lr is not None:
         check_rate(lr)
     check_count("epochs", epochs, optional=True)
+    check_count("seeds", seeds, least=0, optional=True)
     shared: dict[str, Any] = {
+        "seeds": seeds,
         "seed": checked_seed(seed),
         "device": checked_device(device),
         "proben1": _diabetes_file(proben1) if "diabetes" in chosen else None,
@@ -109,9 +113,18 @@ def _teach(lessons: list[Lesson], log_dir: str | Path | None) -> Iterator[Result
             [result.log_dir] = claim_folders(log_dir, [result.name])
         try:
             resolve_name(f"retroprop.book.chapters.{EXPERIMENTS[result.name].function}")(lesson)
-            if result.log_dir:
-                figures.save(result.figures, result.log_dir)
+            _conclude(lesson)
         except KeyboardInterrupt:
             result.interrupted = True
             raise Interrupted(result) from None
         yield result
+
+
+def _conclude(lesson: Lesson) -> None:
+    """A sweep frees the interpreter's lock, so the figures are drawn meanwhile."""
+    with ThreadPoolExecutor(1) as painter:
+        saved = lesson.result.log_dir and painter.submit(logs.save, lesson.result, lesson.main_runs, lesson.filmed)
+        for survey in lesson.surveys:
+            survey()
+        if saved:
+            saved.result()

@@ -15,6 +15,7 @@ def book(
     names: Annotated[list[str] | None, Argument(metavar="[NAME]...", help="Experiments to run; see --list.")] = None,
     listing: Annotated[bool, Option("--list", help="List the experiments, and run none.")] = False,
     seed: Annotated[int, Option(help="The seed of the starting weights.")] = 0,
+    seeds: Annotated[int | None, Option(help="How many seeds to measure success rates on; 0 for none.")] = None,
     layers: Annotated[str | None, Option(help="Layer sizes, like 2-2-1, in place of the book's.")] = None,
     lr: Annotated[float | None, Option("--lr", "--rate", help="A rate in place of the book's.")] = None,
     epochs: Annotated[int | None, Option(help="A number of epochs in place of the book's.")] = None,
@@ -40,6 +41,7 @@ def book(
     pending = run_all(
         names or (),
         seed=seed,
+        seeds=seeds,
         layers=sizes,
         lr=lr,
         epochs=epochs,

@@ -1,17 +1,16 @@
-"""Writes TensorBoard's event files: scalars, histograms, images, the graph and hyperparameters."""
+"""A run's folder and its log. It adds to torch's writer a graph without tracing, and one hyperparameter schema."""
 
 import time
 from collections.abc import Mapping, Sequence
 from itertools import count
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from tensorboard.compat.proto import attr_value_pb2, event_pb2, graph_pb2, summary_pb2
-from tensorboard.plugins.custom_scalar import layout_pb2
-from tensorboard.plugins.custom_scalar import metadata as layout_metadata
 from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
-from tensorboard.summary.writer.record_writer import RecordWriter
+from torch.utils.tensorboard import FileWriter, summary
 
 from retroprop.networks.architecture import sizes_text
 from retroprop.training.config import Config
@@ -20,9 +19,9 @@ from retroprop.training.problem import Problem
 _BUCKETS = 24
 _MOST_HISTOGRAM_VALUES = 8192
 # TensorBoard takes one schema for a whole log folder, so every run and sweep declares the same one.
-_TEXT_SETTINGS = ("method", "layers", "activation", "optimizer", "loss", "kind")
+_TEXT_SETTINGS = ("method", "layers", "activation", "optimizer", "loss", "kind", "axes")
 _NUMBER_SETTINGS = ("lr", "momentum", "weight_decay", "batch_size", "epochs", "init_scale", "seed")
-_SHOWN_FIRST = ("layers", "lr", "method", "optimizer", "seed")
+_SHOWN_FIRST = ("layers", "lr", "method", "optimizer", "seed", "axes")
 _METRICS = ("loss", "validation_loss", "accuracy", "r2", "converged")
 
 
@@ -63,12 +62,10 @@ def describe(problem: Problem, recipe: Config) -> dict[str, Any]:
 
 
 class EventFile:
-    """One run's file. It writes in the caller's thread, so an error surfaces where it can be handled."""
+    """One run's log, through torch's writer. A failure to write surfaces at the next call, or at `flush`."""
 
     def __init__(self, folder: Path) -> None:
-        folder.mkdir(parents=True, exist_ok=True)
-        self._records = RecordWriter((folder / f"events.out.tfevents.{time.time_ns()}.retroprop").open("xb"))
-        self._write(0, file_version="brain.Event:2")
+        self._writer = FileWriter(str(folder.absolute()))
 
     def __enter__(self) -> "EventFile":
         return self
@@ -77,29 +74,34 @@ class EventFile:
         self.close()
 
     def close(self) -> None:
-        self._records.close()
+        try:
+            self.flush()
+        finally:
+            self._writer.close()
 
     def flush(self) -> None:
-        self._records.flush()
+        self._writer.flush()
 
     def scalars(self, step: int, values: Mapping[str, float]) -> None:
+        """In one record: with a record for each, as `add_scalar` makes, a small net's log takes twice as long."""
         self._summary(step, [{"tag": tag, "simple_value": value} for tag, value in values.items()])
 
     def histograms(self, step: int, tensors: Mapping[str, np.ndarray]) -> None:
-        histograms = {tag: _histogram(values.ravel()) for tag, values in tensors.items()}
-        self._summary(step, [{"tag": tag, "histo": found} for tag, found in histograms.items() if found])
+        """Of the finite values, or of an even sample of many. TensorBoard keeps them as float32."""
+        for tag, values in tensors.items():
+            sample = values.ravel()[:: values.size // _MOST_HISTOGRAM_VALUES | 1].astype(np.float64)
+            if len(sample := np.clip(sample[np.isfinite(sample)], -3e38, 3e38)):
+                edges = np.linspace(sample.min(), sample.max(), _BUCKETS + 1)
+                self._writer.add_summary(summary.histogram(tag, sample, edges), step)
 
     def image(self, step: int, tag: str, png: bytes, width: int, height: int) -> None:
+        """`add_image` takes pixels, and would encode the PNG file a second time."""
         image = {"encoded_image_string": png, "width": width, "height": height, "colorspace": 4}
         self._summary(step, [{"tag": tag, "image": image}])
 
-    def band(self, title: str, low: str, middle: str, high: str) -> None:
-        """Draws three scalars as a line in a band, on the Custom Scalars tab."""
-        chart = {"title": title, "margin": {"series": [{"value": middle, "lower": low, "upper": high}]}}
-        layout = layout_pb2.Layout(category=[{"title": "quantiles", "chart": [chart]}])
-        tensor = {"dtype": "DT_STRING", "string_val": [layout.SerializeToString()]}
-        plugin = layout_metadata.create_summary_metadata()
-        self._summary(0, [{"tag": layout_metadata.CONFIG_SUMMARY_TAG, "metadata": plugin, "tensor": tensor}])
+    def charts(self, layout: Mapping[str, Mapping[str, tuple[str, Sequence[str]]]]) -> None:
+        """For the Custom Scalars tab: by group and title, "Multiline" and patterns of tags, or "Margin" and 3 tags."""
+        self._writer.add_summary(summary.custom_scalars(layout), 0)
 
     def graph(self, problem: Problem) -> None:
         """A stack of dense layers is drawn layer by layer, and any other module as one node with its parameters."""
@@ -122,7 +124,7 @@ class EventFile:
             parameters = [node(f"parameters/{name.replace('.', '/')}", "Parameter", part.shape) for name, part in named]
             a = node("forward", type(problem.module.module).__name__, shape, a, *parameters)
         node("output", "Output", shape, a)
-        self._write(0, graph_def=graph.SerializeToString())
+        self._writer.add_event(event_pb2.Event(graph_def=graph.SerializeToString()))
 
     def hyperparameters(self, settings: Mapping[str, Any]) -> None:
         kinds = dict.fromkeys(_TEXT_SETTINGS, api_pb2.DATA_TYPE_STRING)
@@ -136,7 +138,7 @@ class EventFile:
         values = {
             name: {"string_value": str(value)} if name in _TEXT_SETTINGS else {"number_value": float(value)}
             for name, value in settings.items()
-            if name in kinds and value is not None
+            if (name in _TEXT_SETTINGS and value is not None) or (name in _NUMBER_SETTINGS and isinstance(value, Real))
         }
         # TensorBoard merges runs of one group name. With none, it names each by its path in the log folder.
         start = plugin_data_pb2.SessionStartInfo(hparams=values, start_time_secs=time.time())
@@ -149,28 +151,4 @@ class EventFile:
 
     def _summary(self, step: int, values: list[dict]) -> None:
         if values:
-            self._write(step, summary=summary_pb2.Summary(value=values))
-
-    def _write(self, step: int, **content: Any) -> None:
-        self._records.write(event_pb2.Event(wall_time=time.time(), step=step, **content).SerializeToString())
-
-
-def _histogram(values: np.ndarray) -> dict | None:
-    """Of the finite values. Its buckets follow the values, so that no size of number is out of range."""
-    values = values[:: len(values) // _MOST_HISTOGRAM_VALUES | 1].astype(np.float64)
-    values = np.clip(values[np.isfinite(values)], -3e38, 3e38)  # TensorBoard keeps them as float32
-    if not len(values):
-        return None
-    low, high = float(values.min()), float(values.max())
-    buckets = min(_BUCKETS, len(values)) if high - low > 1e-300 else 1
-    width = (high - low) / buckets if buckets > 1 else 0.0
-    places = np.minimum((values - low) / (width or np.inf), buckets - 1).astype(np.intp)
-    return {
-        "min": low,
-        "max": high,
-        "num": len(values),
-        "sum": values.sum(),
-        "sum_squares": values @ values,
-        "bucket_limit": [*(low + width * k for k in range(1, buckets)), high],
-        "bucket": np.bincount(places, minlength=buckets).tolist(),
-    }
+            self._writer.add_summary(summary_pb2.Summary(value=values), step)

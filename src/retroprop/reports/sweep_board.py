@@ -18,10 +18,12 @@ def log_sweep(folder: Path, results: Results, table: pd.DataFrame, best: Iterabl
     """One run for all members, one for each of the best settings, and one for each of the best members."""
     grid, count, quantiles = results.grid, results.grid.replicates.size, list(_BAND.values())
     with EventFile(folder / "all") as file:
-        file.band("running loss", *_BAND)
+        low, middle, high = _BAND
+        file.charts({"quantiles": {"running loss": ("Margin", (middle, low, high))}})
         _log_curves(
             file, grid.curve_epochs, dict(zip(_BAND, quantiles_of(results.curves.values(), quantiles), strict=True))
         )
+    axes = [name for name in grid.settings[0].labels if table[name][::count].nunique() > 1]
     bands = results.quantile_curves(quantiles)
     ended = table[results.ended]
     by_setting = ended.groupby(ended.index // count)
@@ -29,20 +31,28 @@ def log_sweep(folder: Path, results: Results, table: pd.DataFrame, best: Iterabl
     for number in sorted(losses[list(bands)].sort_values().index[:MOST_SETTING_RUNS]):
         curves = dict(zip(_BAND, bands[number], strict=True)) | {"running_loss": bands[number][1]}
         rows = by_setting.get_group(number)
-        _log_run(folder / f"setting-{number}", results, number, rows, curves, {"kind": "setting"})
+        _log_run(folder / f"setting-{number}", results, axes, number, rows, curves, {"kind": "setting"})
     for rank, member in enumerate((member for member in best if results.ended[member]), 1):
         facts = {"kind": "member", "seed": table["seed"][member]}
         curves = {"running_loss": results.curve_of(member)}
-        _log_run(folder / f"best-{rank}", results, member // count, table.loc[[member]], curves, facts)
+        _log_run(folder / f"best-{rank}", results, axes, member // count, table.loc[[member]], curves, facts)
 
 
 def _log_run(
-    folder: Path, results: Results, number: int, rows: pd.DataFrame, curves: dict, facts: dict[str, Any]
+    folder: Path,
+    results: Results,
+    axes: list[str],
+    number: int,
+    rows: pd.DataFrame,
+    curves: dict,
+    facts: dict[str, Any],
 ) -> None:
     setting, epochs = results.grid.settings[number], results.grid.curve_epochs
     settings = describe(setting.problem, setting.config)
     if "#" in setting.labels["activation"]:  # only its number tells it from another of that name
         settings["activation"] = setting.labels["activation"]
+    # The schema is fixed, so one column names whatever else the sweep varies, such as "init book, schedule cosine".
+    settings["axes"] = ", ".join(f"{name} {setting.labels[name]}" for name in axes) or None
     finals = {name: rows[name].median() for name in ("loss", "validation_loss", "accuracy", "r2") if name in rows}
     with EventFile(folder) as file:
         file.hyperparameters(settings | facts | {name: setting.labels[name] for name in ("init_scale", "optimizer")})

@@ -5,9 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from retroprop.api.sweep_result import SweepResult
 from retroprop.book import datasets
 from retroprop.book.lesson import Lesson, listed
 from retroprop.book.results import Mark
+from retroprop.book.seeds import share_of
 from retroprop.networks.inputs import as_tensor
 
 
@@ -51,9 +53,18 @@ def teach(lesson: Lesson) -> None:
     x, y = (part.to(lesson.device) for part in datasets.black_box())
     inputs, outputs = Scale(x), Scale(y)
     rows = (inputs(x), outputs(y))
-    trial = lesson.compare(lesson.mlp(), rows, lambda net: _answers_right(InOwnUnits(net, inputs, outputs), x, y))
+
+    def judge(net: nn.Module) -> Mark:
+        return _answers_right(InOwnUnits(net, inputs, outputs), x, y)
+
+    def words(sweep: SweepResult) -> str:
+        learned = [judge(sweep.net(member)).value == 1 for member in range(len(sweep))]
+        return f"{share_of(sweep, learned)} get every row right."
+
+    trial = lesson.compare(lesson.mlp(), rows, judge)
     lesson.result.net = box = InOwnUnits(trial.net, inputs, outputs)
     table = [(listed(row), listed(wanted), listed(box(row), ".3f")) for row, wanted in zip(x, y, strict=True)]
     lesson.tabulate(("inputs", "the book's outputs", "the net's"), table, 2)
     lesson.verdict(trial.mark.value == 1, f"{trial.mark.text} rows round to the table's outputs")
     lesson.draw_training(trial)
+    lesson.survey(rows, words, most_seeds=100)

@@ -1,9 +1,12 @@
 """The class note's last lesson: a model is judged on patients that it has never seen."""
 
 from functools import partial
+from typing import Any
 
+from retroprop.api.sweep_result import SweepResult
 from retroprop.book import datasets
 from retroprop.book.lesson import Lesson, mark
+from retroprop.book.seeds import spread_of
 
 _PATIENCE = 20
 
@@ -20,7 +23,8 @@ def diabetes(lesson: Lesson) -> None:
 
 def _diagnose(lesson: Lesson, split: datasets.Split) -> None:
     judge = partial(mark, rows=split.test)
-    trial = lesson.compare(lesson.mlp(), split.train, judge, validation=split.validation, patience=_PATIENCE)
+    stopping: dict[str, Any] = {"validation": split.validation, "patience": _PATIENCE}
+    trial = lesson.compare(lesson.mlp(), split.train, judge, **stopping)
     lesson.say(trial.comparison.delta.message)
     marks = {name: mark(trial.net, rows) for name, rows in split._asdict().items()}
     table = [(name, right.text, f"{1 - right.value:.2%}") for name, right in marks.items()]
@@ -30,3 +34,9 @@ def _diagnose(lesson: Lesson, split: datasets.Split) -> None:
     outcome = f"{trial.mark.value:.1%} of the test rows are right, against {guessed:.1%} for the commoner answer"
     lesson.verdict(trial.mark.value > guessed, outcome)
     lesson.draw_training(trial)
+
+    def words(sweep: SweepResult) -> str:
+        errors = [1 - judge(sweep.net(member)).value for member in range(len(sweep))]
+        return f"Over {len(sweep):,} seeds, the test error goes from {spread_of(errors, '.1%')}."
+
+    lesson.survey(split.train, words, most_seeds=32, **stopping)

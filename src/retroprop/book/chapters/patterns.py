@@ -1,35 +1,43 @@
 """XOR and the clock's digits: tables of bits that a multilayer perceptron learns, most of the time."""
 
-from retroprop.book import datasets
-from retroprop.book.lesson import Lesson, Snapshots, listed
-from retroprop.book.results import Trial
-from retroprop.reports import figures
-from retroprop.training.observers import thinned
+from functools import partial
 
-_SNAPSHOTS = 100
+from retroprop.book import datasets
+from retroprop.book.lesson import Lesson, listed
+from retroprop.book.results import Trial
+from retroprop.book.seeds import share_of
+from retroprop.reports.figures.decisions import decision_history, decision_regions, overview
+from retroprop.reports.figures.drawings import clock_digits
+
+# By layers, what an independent implementation gave with the book's rate and epochs.
+_XOR_RATES = {(2, 4, 4, 1): "94.5% of 1,000", (2, 2, 1): "92.9% of 1,000"}
+_DIGITS_RATES = {(7, 4, 4, 4): "69.8% of 1,000", (7, 5, 5, 4): "63.9% of 1,000"}
 
 
 def xor(lesson: Lesson) -> None:
-    (x, y), start = datasets.xor(), lesson.mlp()
-    snapshots = Snapshots(start)
-    trial = lesson.compare(start, (x, y), callback=snapshots, every=thinned(lesson.epochs, _SNAPSHOTS))
+    x, y = rows = datasets.xor()
+    trial = lesson.compare(lesson.mlp(), rows)
     table = [(listed(row), listed(t), listed(trial.net(row), ".4f")) for row, t in zip(x, y, strict=True)]
     lesson.tabulate(("inputs", "target", "output"), table, 2)
-    _judge(lesson, trial, "94.5% of 1,000 seeds get every row right (92.9% on 2-2-1)")
-    lesson.draw("overview", figures.overview, trial.comparison, x, y)
-    lesson.draw("regions", figures.decision_history, snapshots.nets, x, y, title="XOR as training goes on")
+    lesson.draw("overview", overview, trial.comparison, x, y)
+    lesson.draw("regions", decision_history, lesson.snapshots, x, y, title="XOR as training goes on")
+    lesson.film(partial(decision_regions, x=x, y=y), x)
+    _judge(lesson, trial, rows, _XOR_RATES)
 
 
 def digits(lesson: Lesson) -> None:
-    rows = datasets.digits()
+    x, y = rows = datasets.digits()
     trial = lesson.compare(lesson.mlp(), rows)
-    readings = (trial.net(rows[0]) > 0.5).double().cpu() @ rows[1].new_tensor([8, 4, 2, 1])
+    readings = (trial.net(x) > 0.5).double().cpu() @ y.new_tensor([8, 4, 2, 1])
     lesson.say(f"It reads the digits 0 to 9 as {listed(readings)}.")
-    _judge(lesson, trial, "69.8% of 1,000 seeds get all ten right (63.9% on 7-5-5-4)")
-    lesson.draw("readings", figures.clock_digits, trial.net, *rows)
+    lesson.draw("readings", clock_digits, trial.net, x, y)
+    lesson.film(partial(clock_digits, x=x, y=y, columns=5), x)
+    _judge(lesson, trial, rows, _DIGITS_RATES)
 
 
-def _judge(lesson: Lesson, trial: Trial, over_seeds: str) -> None:
-    reference = f"With the book's settings, {over_seeds}."
-    lesson.verdict(trial.mark.value == 1, f"{trial.mark.text} rows are right", reference)
+def _judge(lesson: Lesson, trial: Trial, rows: datasets.Rows, references: dict[tuple[int, ...], str]) -> None:
+    lesson.verdict(trial.mark.value == 1, f"{trial.mark.text} rows are right")
     lesson.draw_training(trial)
+    lesson.survey(
+        rows, lambda sweep: f"{share_of(sweep, sweep.table['accuracy'] == 1)} get every row right.", references
+    )

@@ -1,28 +1,39 @@
 """Fitting y = x·sin(x), and knowing when to stop."""
 
+from functools import partial
+
+from retroprop.api.sweep_result import SweepResult
 from retroprop.book import datasets
 from retroprop.book.lesson import Lesson, mark
-from retroprop.reports import figures
+from retroprop.book.seeds import share_of, spread_of
+from retroprop.reports.figures.curves import fitted_series, loss_curves
 
 _LEARNED_R2 = 0.75  # just under the worst that the book's settings gave over the reference seeds
 _PATIENCE_SHARE = 0.2  # of the epochs: the book's recipe crosses plateaus a thousand epochs long
 
 
 def of_2020(lesson: Lesson) -> None:
-    _fit(lesson, "8 seeds gave an R² of 0.78 to 0.97")
+    _fit(lesson, {(1, 5, 5, 1): "0.78 to 0.97 over 8 seeds"})
 
 
 def of_2016(lesson: Lesson) -> None:
-    _fit(lesson, "5 seeds gave an R² of 0.97 to 0.99")
+    _fit(lesson, {(1, 8, 8, 1): "0.97 to 0.99 over 5 seeds"})
 
 
-def _fit(lesson: Lesson, over_seeds: str) -> None:
-    rows = datasets.series()
+def _fit(lesson: Lesson, references: dict[tuple[int, ...], str]) -> None:
+    x, y = rows = datasets.series()
     trial = lesson.compare(lesson.mlp(), rows)
     outcome = f"{trial.mark.text} on the training points, where {_LEARNED_R2} counts as learned"
-    lesson.verdict(trial.mark.value >= _LEARNED_R2, outcome, f"With the book's settings, {over_seeds}.")
-    lesson.draw("fit", figures.fitted_series, trial.net, *rows, title="x·sin(x), scaled to [0, 1]")
+    lesson.verdict(trial.mark.value >= _LEARNED_R2, outcome)
+    lesson.draw("fit", fitted_series, trial.net, x, y, title="x·sin(x), scaled to [0, 1]")
+    lesson.film(partial(fitted_series, x=x, y=y), x)
     lesson.draw_training(trial)
+
+    def words(sweep: SweepResult) -> str:
+        r2 = sweep.table["r2"]
+        return f"{share_of(sweep, r2 >= _LEARNED_R2)} learn it. Their R² goes from {spread_of(r2)}."
+
+    lesson.survey(rows, words, references)
 
 
 def overfitting(lesson: Lesson) -> None:
@@ -30,7 +41,7 @@ def overfitting(lesson: Lesson) -> None:
     split, start = datasets.series_split(), lesson.mlp()
     rules = {"first rise": 1, "patience": max(2, round(_PATIENCE_SHARE * lesson.epochs))}
     runs = {
-        rule: lesson.train(start, split.train, rule, validation=split.validation, patience=patience)
+        rule: lesson.train(start, split.train, main=rule == "patience", validation=split.validation, patience=patience)
         for rule, patience in rules.items()
     }
     lesson.say(
@@ -52,5 +63,12 @@ def overfitting(lesson: Lesson) -> None:
     lesson.verdict(tested.value >= _LEARNED_R2, outcome)
     nets = {rule: run.net for rule, run in reversed(runs.items())}
     title = "Stopping at the first rise, and with patience"
-    lesson.draw("fits", figures.fitted_series, nets, *split.train, held_out=split.test, title=title)
-    lesson.draw("losses", figures.loss_curves, dict(reversed(runs.items())), title=title)
+    lesson.draw("fits", fitted_series, nets, *split.train, held_out=split.test, title=title)
+    lesson.draw("losses", loss_curves, dict(reversed(runs.items())), title=title)
+
+    def words(rule: str, sweep: SweepResult) -> str:
+        r2 = [mark(sweep.net(member), split.test).value for member in range(len(sweep))]
+        return f"Stopped by {rule}, {len(sweep):,} seeds have a test R² from {spread_of(r2)}."
+
+    for rule, patience in rules.items():
+        lesson.survey(split.train, partial(words, rule), most_seeds=32, validation=split.validation, patience=patience)

@@ -9,15 +9,25 @@ from retroprop.book.lesson import Lesson
 from retroprop.book.worked_step import MAZUR_RATE, mazur
 from retroprop.formulas.activations import SIGMOID
 from retroprop.networks.mlp import MLP
-from retroprop.reports import figures
 from retroprop.reports.explanation import explain
+from retroprop.reports.figures.curves import activation_curve
+from retroprop.reports.figures.drawings import network
 
 
 def teach(lesson: Lesson) -> None:
-    sums = torch.tensor([1, -5], **lesson.placement)
-    lesson.check("the sigmoid at 1 and −5", "0.73106, 0.00669", SIGMOID.value(sums))
+    _sigmoid(lesson)
     _chain_rule(lesson)
     _mazur(lesson)
+
+
+def _sigmoid(lesson: Lesson) -> None:
+    sums = range(-10, 11)
+    f = dict(zip(sums, SIGMOID.value(torch.tensor(sums, **lesson.placement)).tolist(), strict=True))
+    lesson.say("The sigmoid is f(s) = 1 / (1 + e^(−s)), and its slope is f′ = f·(1 − f).")
+    rows = [[cell for s in sums[row::7] for cell in (str(s), f"{f[s]:.5f}")] for row in range(7)]
+    lesson.tabulate(("s", "f(s)") * 3, rows, 6)
+    lesson.check("the sigmoid at 1 and −5", "0.73106, 0.00669", (f[1], f[-5]))
+    lesson.draw("sigmoid", activation_curve, SIGMOID, sums, title="The sigmoid and its slope")
 
 
 def _chain_rule(lesson: Lesson) -> None:
@@ -41,9 +51,11 @@ def _mazur(lesson: Lesson) -> None:
         ("his error", "0.298371109", ["E"]),
         ("his new hidden weights", "0.149780716, 0.19956143, 0.24975114, 0.29950229", weights[:4]),
         ("his new output weights", "0.35891648, 0.408666186, 0.511301270, 0.561370121", weights[4:]),
-        ("the next error, biases updated", "0.280471447", ["new E"]),
     ):
         lesson.check(what, printed, [step[symbol].delta for symbol in symbols])
-    lesson.say("`retroprop explain` shows every number of Matt Mazur's step.")
+    lesson.say(
+        "`retroprop explain` shows every number of Matt Mazur's step. He leaves the thresholds fixed. "
+        f"With them updated too, the next error is {step['new E'].delta:.9f}, which he does not print."
+    )
     lesson.result.net = net
-    lesson.draw("network", figures.network, net, title="Matt Mazur's net, before its step")
+    lesson.draw("network", network, net, title="Matt Mazur's net, before its step")

@@ -1,20 +1,26 @@
 """A network with its weights, and a clock's digits."""
 
+import math
 from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
+from matplotlib.colors import LinearSegmentedColormap
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from torch import nn
 
 from retroprop.networks.architecture import sizes_text
 from retroprop.networks.inspection import inspect
-from retroprop.reports.figures.canvas import BLUE, ORANGE, RED, Picture, answers, array
+from retroprop.reports.figures.canvas import BLUE, GREY, ORANGE, RED, Picture, answers, array, blank
 
 _MOST_NEURONS = 32
-_MOST_NUMBERED_WEIGHTS = 16  # between two layers
+MOST_NUMBERED_NEURONS = 12  # in a layer; a wider net is drawn without its weights' numbers
+_MOST_WEIGHTS_ON_LINES = 6  # between two layers
+_CELL = (0.55, 0.24)  # inches
+_CENTRED: dict[str, Any] = {"ha": "center", "va": "center", "fontsize": 8}
+_SIGNS = LinearSegmentedColormap.from_list("negative to positive", [ORANGE, "#F7F7F7", "#56B4E9"])
 _MOST_DIGITS = 60
 # Top, upper left, upper right, middle, lower left, lower right, bottom: each from (x, y) to (x, y).
 _SEGMENTS = np.array(
@@ -31,22 +37,39 @@ _SEGMENTS = np.array(
 
 
 def network(net: nn.Module, *, title: str = "The network and its weights") -> Figure:
-    """A line a weight, as thick as it is large, and each threshold u in its neuron."""
+    """A line a weight, as thick as it is large, and each threshold u in its neuron.
+
+    A few weights stand on their lines. More would cover each other, so they stand in a table under their layer.
+    """
     found = inspect(net)
     sizes, layers = found.plain_architecture.sizes, found.layers()
     if max(sizes) > _MOST_NEURONS:
         raise ValueError(f"a {sizes_text(sizes)} net is too wide to draw: the limit is {_MOST_NEURONS} a layer")
-    figure = Picture(max(2.7 * len(layers) + 1, 6), min(1.05 * max(sizes), 0.5 * max(sizes) + 3) + 1.3)
+    on_lines = all(layer.weight.numel() <= _MOST_WEIGHTS_ON_LINES for layer in layers)
+    in_tables = not on_lines and max(sizes) <= MOST_NUMBERED_NEURONS
+    # The drawing's unit is an inch.
+    gap = max(2.7, _CELL[0] * (max(sizes[1:]) + 1) + 0.3) if in_tables else 2.7
+    pitch = 1.05 if on_lines else 0.6
+    half = pitch * max(sizes) / 2
+    bottom = -half - (_CELL[1] * (max(sizes[:-1]) + 3) if in_tables else 0)
+    width = max(gap * len(layers) + 1, 6)
+    figure = Picture(width, half - bottom + 1.1)
     ax = figure.subplots()
-    places = [np.column_stack([np.full(n, k), (n - 1) / 2 - np.arange(n)]) for k, n in enumerate(sizes)]
+    places = [np.column_stack([np.full(n, gap * k), pitch * ((n - 1) / 2 - np.arange(n))]) for k, n in enumerate(sizes)]
     largest = max(layer.weight.abs().max().item() for layer in layers) or 1.0
     _draw_neurons(ax, places[0], [f"x{j + 1}" for j in range(sizes[0])])
     for k, (w, u, _) in enumerate(layers):
-        _draw_weights(ax, places[k], places[k + 1], array(w), largest)
+        _draw_weights(ax, places[k], places[k + 1], array(w) / largest)
         _draw_neurons(ax, places[k + 1], [""] * len(w) if u is None else [_signed(value) for value in array(u)])
-    ax.set_xticks(range(len(sizes)), [f"layer {k + 1}" for k in range(len(sizes))])
-    ax.set(xlim=(-0.2, len(layers) + 0.2), ylim=(-max(sizes) / 2, max(sizes) / 2), yticks=[], frame_on=False)
-    ax.tick_params(length=0)
+        if on_lines:
+            _write_on_lines(ax, places[k], places[k + 1], array(w))
+        elif in_tables:
+            _write_table(ax, gap * (k + 0.5), -half - _CELL[1] / 2, k + 1, array(w), largest)
+    for k in range(len(sizes)):
+        ax.text(gap * k, half, f"layer {k + 1}", ha="center", va="bottom")
+    middle = gap * len(layers) / 2
+    ax.set(xlim=(middle - width / 2, middle + width / 2), ylim=(bottom, half + 0.25))
+    ax.set_axis_off()
     ax.set_title(title, parse_math=False)
     key = [
         Line2D([], [], color=BLUE, label="positive weight"),
@@ -54,18 +77,39 @@ def network(net: nn.Module, *, title: str = "The network and its weights") -> Fi
         Line2D([], [], color="black", marker="o", fillstyle="none", lw=0, label="neuron, with its threshold"),
     ]
     figure.legend(handles=key, loc="outside lower center", ncols=3, fontsize="small", frameon=False)
+    for text in ax.texts:  # they lie inside the axes, and the layout would measure each of them twice
+        text.set_in_layout(False)
     return figure
 
 
-def _draw_weights(ax: Axes, below: np.ndarray, above: np.ndarray, w: np.ndarray, largest: float) -> None:
+def _draw_weights(ax: Axes, below: np.ndarray, above: np.ndarray, shares: np.ndarray) -> None:
+    """`shares` are the weights, as shares of the net's largest."""
+    lines = [(below[j], above[i]) for i, j in np.ndindex(shares.shape)]
+    colours, dashes = zip(*((BLUE, "-") if share >= 0 else (ORANGE, "--") for share in shares.flat), strict=True)
+    widths = 0.4 + 3.5 * np.nan_to_num(np.abs(shares.ravel()))
+    ax.add_collection(LineCollection(lines, colors=colours, linestyles=list(dashes), linewidths=widths))
+
+
+def _write_on_lines(ax: Axes, below: np.ndarray, above: np.ndarray, w: np.ndarray) -> None:
+    along = 0.2 if len(below) > len(above) else 0.8  # near the end where the lines lie apart
     for (i, j), weight in np.ndenumerate(w):
-        colour, dash = (BLUE, "-") if weight >= 0 else (ORANGE, "--")
-        ax.plot(*np.transpose([below[j], above[i]]), dash, color=colour, lw=0.4 + 3.5 * abs(weight) / largest)
-        if w.size <= _MOST_NUMBERED_WEIGHTS:
-            along = 0.2 if len(below) > len(above) else 0.8  # near the end where the lines lie apart
-            x, y = below[j] + along * (above[i] - below[j])
-            label = {"boxstyle": "square,pad=0.15", "color": "white"}
-            ax.text(x, y, _signed(weight), ha="center", va="center", fontsize=8, bbox=label)
+        x, y = below[j] + along * (above[i] - below[j])
+        ax.text(x, y, _signed(weight), bbox={"boxstyle": "square,pad=0.15", "color": "white"}, **_CENTRED)
+
+
+def _write_table(ax: Axes, middle: float, top: float, k: int, w: np.ndarray, largest: float) -> None:
+    """The book's w_{j,i}^(k): a row for each neuron j that it comes from, and a column for each i that it goes to."""
+    (across, down), (columns, rows) = _CELL, w.shape
+    xs = middle + across * (np.arange(columns + 1) - (columns - 1) / 2)
+    ys = top - down * (np.arange(rows + 1) + 2)
+    ax.pcolormesh(xs, ys, w.T, cmap=_SIGNS, vmin=-largest, vmax=largest, edgecolors="white")
+    ax.text(middle, top - down / 2, f"weights from layer {k} to layer {k + 1}", **_CENTRED)
+    for i in range(columns):
+        ax.text(xs[i] + across / 2, ys[0] + down / 2, f"to {i + 1}", color=GREY, **_CENTRED)
+    for j in range(rows):
+        ax.text(xs[0] - across / 2, ys[j] - down / 2, f"from {j + 1}", color=GREY, **_CENTRED)
+    for (i, j), weight in np.ndenumerate(w):
+        ax.text(xs[i] + across / 2, ys[j] - down / 2, _signed(weight), **_CENTRED)
 
 
 def _signed(value: float) -> str:
@@ -76,27 +120,28 @@ def _signed(value: float) -> str:
 def _draw_neurons(ax: Axes, places: np.ndarray, labels: list[str]) -> None:
     ax.plot(*places.T, "o", color="white", markeredgecolor="black", markersize=33, zorder=4)
     for (x, y), label in zip(places, labels, strict=True):
-        ax.text(x, y, label, ha="center", va="center", fontsize=8, zorder=5)
+        ax.text(x, y, label, zorder=5, **_CENTRED)
 
 
-def clock_digits(net: nn.Module, x: Any, y: Any, *, title: str = "What the net reads") -> Figure:
+def clock_digits(
+    net: nn.Module, x: Any, y: Any, *, columns: int = 10, title: str = "What the net reads", ax: Axes | None = None
+) -> Figure:
     """Each row's seven segments, over the number that the net's bits spell, the most significant first."""
     x, y = array(x), array(y)
     if x.shape[1:] != (7,) or y.ndim != 2 or not 0 < len(x) == len(y) <= _MOST_DIGITS:
         raise ValueError(f"clock_digits takes up to {_MOST_DIGITS} rows of 7 segments, and each row's bits")
-    rows = -(-len(x) // 10)
-    figure = Picture(9.0, 2.1 * rows + 0.3)
-    ax = figure.subplots()
+    rows = math.ceil(len(x) / columns)
+    figure, ax = blank(ax, 0.9 * columns, 2.1 * rows + 0.3)
     for place, (lit, read, wanted) in enumerate(zip(x > 0.5, _bits(answers(net, x)), _bits(y), strict=True)):
-        left, bottom = 2 * (place % 10), -4.2 * (place // 10)
+        left, bottom = 2 * (place % columns), -4.2 * (place // columns)
         colours = np.where(lit, "#111111", "#E6E6E6").tolist()
         segments = list(_SEGMENTS + np.array([left, bottom]))
         ax.add_collection(LineCollection(segments, colors=colours, linewidths=5, capstyle="round"))
         verdict, colour = ("right", BLUE) if read == wanted else (f"not {int(wanted, 2)}", RED)
         caption = f"{read} = {int(read, 2)}\n{verdict}"
         weight = "normal" if read == wanted else "bold"
-        ax.text(left + 0.5, bottom - 0.4, caption, ha="center", va="top", color=colour, weight=weight)
-    ax.set(xlim=(-0.6, 19.6), ylim=(2.7 - 4.2 * rows, 2.4), aspect="equal")
+        ax.text(left + 0.5, bottom - 0.4, caption, ha="center", va="top", color=colour, weight=weight, fontsize=9)
+    ax.set(xlim=(-0.6, 2 * columns - 0.4), ylim=(2.7 - 4.2 * rows, 2.4), aspect="equal")
     ax.set_axis_off()
     ax.set_title(title, parse_math=False)
     return figure
