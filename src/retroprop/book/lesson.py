@@ -1,7 +1,7 @@
 """What a chapter works with: the settings, the book's recipe, and a result to fill in."""
 
 import copy
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -15,14 +15,14 @@ from retroprop.api.single import Comparison, compare, train
 from retroprop.api.sweep_result import SweepResult
 from retroprop.api.sweeping import sweep
 from retroprop.book.datasets import Rows
-from retroprop.book.logs import Film
 from retroprop.book.results import Check, Mark, Result, Trial
-from retroprop.book.seeds import affordable_count
+from retroprop.book.seeds import References, affordable_count
 from retroprop.networks.architecture import sizes_text
 from retroprop.networks.inspection import inspect
 from retroprop.networks.mlp import MLP
 from retroprop.reports.figures.curves import loss_curves
 from retroprop.reports.figures.drawings import MOST_NUMBERED_NEURONS, network
+from retroprop.reports.figures.film import Film
 from retroprop.reports.terminal import Sheet
 from retroprop.training.config import Config
 from retroprop.training.interruption import Interrupted
@@ -117,14 +117,13 @@ class Lesson:
         self,
         rows: Rows,
         words: Callable[[SweepResult], str],
-        references: Mapping[tuple[int, ...], str] | None = None,
+        references: References | None = None,
         shape: nn.Module | None = None,
         most_seeds: int = 1000,
         **options: Any,
     ) -> None:
         """Once the chapter is done, trains from the seeds 0, 1, 2, … and says `words` of that sweep.
 
-        `references` holds, by layers, what an independent implementation gave with the book's rate and epochs.
         `most_seeds` is for words that ask each member's net, which takes longer than training it.
         """
 
@@ -133,7 +132,7 @@ class Lesson:
             seeds = range(self.seeds or min(most_seeds, affordable_count(self.epochs * len(rows[0]), weights)))
             start = {"seeds": seeds, "init": None if shape else "book", **self.placement}
             self.result.sweeps.append(
-                found := sweep(shape or list(self.layers), *rows, **start, **self.recipe, **options)
+                found := sweep(shape or list(self.layers), rows[0], rows[1], **start, **self.recipe, **options)
             )
             reference = (references or {}).get(tuple(self.layers or ())) if set(self.changed) <= {"layers"} else None
             self.say(words(found) + (f" An independent implementation gave {reference}." if reference else ""))

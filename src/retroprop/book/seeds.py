@@ -6,6 +6,9 @@ import numpy as np
 
 from retroprop.api.sweep_result import SweepResult
 
+# By layers, what an independent implementation gave with the book's rate and epochs.
+References = dict[tuple[int, ...], str]
+
 _COUNTS = (1000, 100, 32, 8)
 _AFFORDABLE_WORK = 6e9  # updates × weights × seeds: about a second on one core
 

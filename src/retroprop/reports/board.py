@@ -58,8 +58,6 @@ class Board(Observer):
             settings |= {"kind": "run", "seed": getattr(trainer.network.module, "seed", None)}
             file.hyperparameters(settings)
             file.graph(trainer.problem)
-            if charts := self._tags.charts():
-                file.charts({"single weights": charts})
         self._log(self._log_point, self._log_snapshot)
         self._started, self._snapshot_seconds = time.perf_counter(), 0.0
 

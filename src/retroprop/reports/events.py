@@ -99,9 +99,9 @@ class EventFile:
         image = {"encoded_image_string": png, "width": width, "height": height, "colorspace": 4}
         self._summary(step, [{"tag": tag, "image": image}])
 
-    def charts(self, layout: Mapping[str, Mapping[str, tuple[str, Sequence[str]]]]) -> None:
-        """For the Custom Scalars tab: by group and title, "Multiline" and patterns of tags, or "Margin" and 3 tags."""
-        self._writer.add_summary(summary.custom_scalars(layout), 0)
+    def band(self, title: str, low: str, middle: str, high: str) -> None:
+        """Draws three scalars as a line in a band, on the Custom Scalars tab."""
+        self._writer.add_summary(summary.custom_scalars({"quantiles": {title: ["Margin", [middle, low, high]]}}), 0)
 
     def graph(self, problem: Problem) -> None:
         """A stack of dense layers is drawn layer by layer, and any other module as one node with its parameters."""

@@ -18,8 +18,7 @@ def log_sweep(folder: Path, results: Results, table: pd.DataFrame, best: Iterabl
     """One run for all members, one for each of the best settings, and one for each of the best members."""
     grid, count, quantiles = results.grid, results.grid.replicates.size, list(_BAND.values())
     with EventFile(folder / "all") as file:
-        low, middle, high = _BAND
-        file.charts({"quantiles": {"running loss": ("Margin", (middle, low, high))}})
+        file.band("running loss", *_BAND)
         _log_curves(
             file, grid.curve_epochs, dict(zip(_BAND, quantiles_of(results.curves.values(), quantiles), strict=True))
         )

@@ -1,6 +1,5 @@
 """What a net's parameters are called in TensorBoard, and which are followed number by number."""
 
-import re
 from collections.abc import Mapping
 
 import numpy as np
@@ -64,13 +63,6 @@ class ParameterTags:
         with np.errstate(over="ignore", invalid="ignore"):
             squares = {name: np.square(_array(tensor)).sum() for name, tensor in tensors.items()}
         return {f"{group}/{self._titles[name]}": float(np.sqrt(square)) for name, square in squares.items()}
-
-    def charts(self) -> dict[str, tuple[str, list[str]]]:
-        """For each small parameter, one chart of all its weights."""
-        return {
-            self._titles[name]: ("Multiline", [f"^{re.escape(f'weights/{tag}')}$" for tag in tags])
-            for name, tags in self._singles.items()
-        }
 
 
 def _array(tensor: Tensor) -> np.ndarray:

@@ -2,6 +2,7 @@
 
 import math
 from functools import partial
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -56,7 +57,7 @@ def teach(lesson: Lesson) -> None:
     lesson.say(
         f"It overfits: it has {meaning}." if overfits(full.net) else f"It does not overfit, which takes {meaning}."
     )
-    shown = {"x": split.train[0], "y": split.train[1], "held_out": split.validation}
+    shown: dict[str, Any] = {"x": split.train[0], "y": split.train[1], "held_out": split.validation}
     lesson.draw("fits", fitted_series, curves, **shown, title="Training to the end, and stopping early")
     title = "The loss on the training points, and on the validation points"
     lesson.draw("losses", loss_curves, full, title=title, lowest=_NOISE**2 / 20)

@@ -5,13 +5,12 @@ from functools import partial
 from retroprop.book import datasets
 from retroprop.book.lesson import Lesson, listed
 from retroprop.book.results import Trial
-from retroprop.book.seeds import share_of
+from retroprop.book.seeds import References, share_of
 from retroprop.reports.figures.decisions import decision_history, decision_regions, overview
 from retroprop.reports.figures.drawings import clock_digits
 
-# By layers, what an independent implementation gave with the book's rate and epochs.
-_XOR_RATES = {(2, 4, 4, 1): "94.5% of 1,000", (2, 2, 1): "92.9% of 1,000"}
-_DIGITS_RATES = {(7, 4, 4, 4): "69.8% of 1,000", (7, 5, 5, 4): "63.9% of 1,000"}
+_XOR_RATES: References = {(2, 4, 4, 1): "94.5% of 1,000", (2, 2, 1): "92.9% of 1,000"}
+_DIGITS_RATES: References = {(7, 4, 4, 4): "69.8% of 1,000", (7, 5, 5, 4): "63.9% of 1,000"}
 
 
 def xor(lesson: Lesson) -> None:
@@ -35,7 +34,7 @@ def digits(lesson: Lesson) -> None:
     _judge(lesson, trial, rows, _DIGITS_RATES)
 
 
-def _judge(lesson: Lesson, trial: Trial, rows: datasets.Rows, references: dict[tuple[int, ...], str]) -> None:
+def _judge(lesson: Lesson, trial: Trial, rows: datasets.Rows, references: References) -> None:
     lesson.verdict(trial.mark.value == 1, f"{trial.mark.text} rows are right")
     lesson.draw_training(trial)
     lesson.survey(

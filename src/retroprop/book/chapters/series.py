@@ -5,7 +5,7 @@ from functools import partial
 from retroprop.api.sweep_result import SweepResult
 from retroprop.book import datasets
 from retroprop.book.lesson import Lesson, mark
-from retroprop.book.seeds import share_of, spread_of
+from retroprop.book.seeds import References, share_of, spread_of
 from retroprop.reports.figures.curves import fitted_series, loss_curves
 
 _LEARNED_R2 = 0.75  # just under the worst that the book's settings gave over the reference seeds
@@ -20,7 +20,7 @@ def of_2016(lesson: Lesson) -> None:
     _fit(lesson, {(1, 8, 8, 1): "0.97 to 0.99 over 5 seeds"})
 
 
-def _fit(lesson: Lesson, references: dict[tuple[int, ...], str]) -> None:
+def _fit(lesson: Lesson, references: References) -> None:
     x, y = rows = datasets.series()
     trial = lesson.compare(lesson.mlp(), rows)
     outcome = f"{trial.mark.text} on the training points, where {_LEARNED_R2} counts as learned"

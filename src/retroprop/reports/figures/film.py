@@ -1,0 +1,44 @@
+"""Pictures of a net as it learns, under TensorBoard's slider."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+from matplotlib.figure import Figure
+from torch import Tensor, nn
+
+from retroprop.reports.events import EventFile
+from retroprop.reports.figures.canvas import answers, png
+from retroprop.reports.figures.moments import telling_moments
+
+_FRAMES = 10  # TensorBoard keeps no more images of one tag, unless it is told to
+_INCHES, _DPI = (4.2, 2.8), 75  # it fits a card, which would shrink a larger image by dropping pixels
+
+
+class Film(NamedTuple):
+    """One picture at each of the moments at which the net's answers to `x` change most."""
+
+    draw: Callable[..., Any]  # (net, title=, ax=)
+    nets: Mapping[int, nn.Module]  # by the count of `unit`
+    x: Tensor
+    unit: str = "epoch"
+
+    def log(self, file: EventFile, tag: str) -> None:
+        steps = list(self.nets)
+        if len(steps) > _FRAMES:
+            seen = np.stack([answers(self.nets[step], self.x) for step in steps])
+            steps = [steps[moment] for moment in telling_moments(seen, _FRAMES)]
+        for step in steps:
+            figure = self._frame(step)
+            file.image(step, tag, png(figure), *figure.canvas.get_width_height())
+
+    def _frame(self, step: int) -> Figure:
+        """A fixed layout and no ticks make it several times quicker to draw."""
+        figure = Figure(_INCHES, _DPI)
+        ax = figure.add_axes((0.02, 0.02, 0.96, 0.88))
+        self.draw(self.nets[step], title=f"{self.unit} {step:,}", ax=ax)
+        ax.set(aspect="auto")
+        ax.set_axis_off()
+        if legend := ax.get_legend():
+            legend.remove()
+        return figure
