@@ -7,8 +7,6 @@ import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from retroprop.networks.inputs import masked_cells
-
 TEXT = pd.StringDtype("pyarrow", na_value=np.nan)
 PADDING = " \t\r\n\0\u00a0\u200b\u202f\u3000\ufeff"
 
@@ -67,6 +65,8 @@ def cell_error(cells: pd.Series, wrong: np.ndarray | pd.Series, problem: str) ->
 
 def masked_as_missing(values: Any) -> Any:
     """The values, with NaN in each masked cell."""
+    from retroprop.networks.inputs import masked_cells  # brings in torch, which reading a file does not need
+
     if (mask := masked_cells(values)) is None:
         return values
     floats = isinstance(values, np.ndarray) and values.dtype.kind == "f"

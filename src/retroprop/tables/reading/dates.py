@@ -78,7 +78,7 @@ def first_year(cells: pd.Series) -> int:
     """The first of the hundred years that two digits can name in this column.
 
     The column's years are kept together, so 98, 99, 00 and 01 follow each other. They end in the past, or
-    else, if they span under 40 years, in the next 20.
+    else, if they span under 40 years, in the next 10.
     """
     text = _spelled_out(value_text(pd.Series(cells.unique())))
     short = np.unique(text.str.extract(rf"^(?:{_BEFORE_YEAR})[-/. ](?P<year>\d\d)\b")["year"].dropna().astype(int))
@@ -88,7 +88,7 @@ def first_year(cells: pd.Series) -> int:
         return int(years.min() + years.max()) // 2 - 50 if len(years) else today - 79
     gaps = np.diff(short, append=short[0] + 100)
     gap, last = int(gaps.max()), int(short[gaps.argmax()])
-    latest = today + 20 if gap > 60 else today
+    latest = today + 10 if gap > 60 else today
     last = latest - (latest - last) % 100
     return last + (gap + 1) // 2 - 100
 

@@ -11,7 +11,7 @@ import pandas as pd
 
 def name_key(name: Hashable) -> str:
     """One spelling for `Body Mass`, `body_mass `, `BODY.MASS` and `# body mass`, as NumPy writes a first name."""
-    return re.sub(r"^#(?=.)|[\s_.]+", " ", unicodedata.normalize("NFKC", str(name)).casefold().strip()).strip()
+    return re.sub(r"^[#%](?=.)|[\s_.]+", " ", unicodedata.normalize("NFKC", str(name)).casefold().strip()).strip()
 
 
 def find_column(frame: pd.DataFrame, name: Hashable) -> Hashable:
