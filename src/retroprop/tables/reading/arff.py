@@ -25,7 +25,7 @@ def read_arff(text: str) -> pd.DataFrame:
     if not attributes or any(kind.lower().startswith("relational") for _, kind in attributes):
         raise ValueError("The ARFF file is not a flat table: it needs @attribute lines, and no relational one.")
     # A sparse row leaves out zeros, and for a nominal attribute its first value.
-    zeros = [first[1] if (first := re.match(rf"{{\s*({_VALUE})", kind)) else "0" for _, kind in attributes]
+    zeros: list[str] = [first[1] if (first := re.match(rf"{{\s*({_VALUE})", kind)) else "0" for _, kind in attributes]
 
     def dense(row: re.Match[str]) -> str:
         given = dict(re.findall(rf"(\d+)\s+({_VALUE})", row[1]))
