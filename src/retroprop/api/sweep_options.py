@@ -2,8 +2,7 @@
 
 import math
 import warnings
-from collections import Counter
-from collections.abc import Hashable
+from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
 from numbers import Integral
@@ -14,20 +13,30 @@ import psutil
 import torch
 from torch import Tensor, nn
 
-from retroprop.api.sweep_shapes import Shape, check_distinct, problem_of, values_of
-from retroprop.networks.architecture import Architecture
+from retroprop.api.sweep_axes import (
+    axis_values,
+    config_labels,
+    configs_over,
+    is_axis,
+    kind_of,
+    labels_of,
+    take_axes,
+    told_apart,
+)
+from retroprop.api.sweep_shapes import Shape, problem_of
 from retroprop.networks.initialisation import check_init, checked_seed
 from retroprop.networks.inputs import as_tensor, check_unmasked
 from retroprop.networks.inspection import inspect
-from retroprop.training.config import Config, engines_by_method, find_optimizer
-from retroprop.training.data import checked_data, checked_row_weights
+from retroprop.training.data import checked_row_weights
 from retroprop.training.engines.choice import choose_engine
 from retroprop.training.engines.compiled.engine import CompiledEngine
 from retroprop.training.problem import Data, Problem
+from retroprop.training.records.request import Request
+from retroprop.training.streams.given import Given, OwnTables
+from retroprop.training.sweeps.blocks import Place
 from retroprop.training.sweeps.grid import Grid, Replicates, Setting, bytes_needed
 
 MOST_SETTINGS = 250_000
-_RECIPE_AXES = ("method", "optimizer", "lr", "momentum", "weight_decay")
 _CPU = torch.device("cpu")
 _EACH_ITS_OWN = object()
 
@@ -37,56 +46,109 @@ def make_grid(
     rows: tuple[Any, Any, Any],
     like: Tensor,
     own: dict[str, Any],
-    init: str | None,
+    init: Any,
     init_scale: Any,
     options: dict[str, Any],
+    places: Sequence[Place] = (),
 ) -> Grid:
-    """`rows` is (x, y, validation), and `own` holds the seeds, starts, row weights and validation masks."""
-    scales, options = _values(init_scale, "init_scale"), dict(options)
-    if any(shape.origin.factory for shape in shapes) and (init or scales != [1]):
-        raise ValueError("a function builds each member's weights, so init and init_scale do not apply")
-    if own["starts"] is not None and (init or scales != [1]):
-        if len(scales) > 1:
-            raise ValueError("starts= are used as given, so init_scale cannot be an axis; scale the starts yourself")
-        warnings.warn("starts= are used as given, so init and init_scale do not apply", RuntimeWarning, stacklevel=4)
-        scales = [1.0]
-    init = init or ("book" if shapes[0].architecture and shapes[0].architecture.step else "scaled")
+    """`rows` is (x, y, validation). `own` holds the seeds, starts, row weights, validation masks and `own_tables`.
+
+    The settings start from their `places`, if they have any.
+    """
+    inits, scales = _initialisations(shapes, init, init_scale, own["starts"] is not None)
+    options = dict(options)
     shuffle_seeds = options.pop("shuffle_seed", _EACH_ITS_OWN)
     if shuffle_seeds is not _EACH_ITS_OWN and np.ndim(shuffle_seeds) == 0:
         options["shuffle_seed"] = checked_seed(shuffle_seeds, "shuffle_seed")
         shuffle_seeds = [options["shuffle_seed"]]
-    axes = {name: _values(options.pop(name), name) for name in _RECIPE_AXES if name in options}
-    for scale in scales:
-        check_init(init, scale)
-    count = len(shapes) * len(scales) * math.prod(map(len, axes.values()))
+    axes = take_axes(options)
+    count = len(shapes) * len(inits) * len(scales) * math.prod(map(len, axes.values()))
     if count > MOST_SETTINGS:
         raise ValueError(f"these axes make {count:,} settings, and the limit is {MOST_SETTINGS:,}; seeds have none")
     settings: list[Setting] = []
-    replicates = None
+    own = dict(own)
+    given = _given(shapes, *rows, options.get("updates"), own.pop("own_tables", None))
+    replicates, own_rows, shared = None, dict[Problem, Data](), dict[tuple, Given]()
     for shape, shape_labels in zip(shapes, _labels(shapes), strict=True):
-        configs = _configs(shape.architecture, axes, options)
-        data = checked_data(shape.checker(configs[0].loss, like), *rows)
-        rows = (*data.training, data.validation) if shape.architecture else rows  # so that shapes share one copy
-        replicates = replicates or _replicates(shapes, data, shuffle_seeds, **own)
-        data = data._replace(row_weights=replicates.row_weights, held_out=replicates.held_out)
-        _check_memory([shape], replicates.size, like)
-        shape = shape.with_starts(_seed_array(replicates.seeds, "seeds")) if shape.origin.factory else shape
-        optimizers = list(dict.fromkeys(config.optimizer for config in configs))
-        names = dict(zip(optimizers, _told_apart([("", optimizer.name) for optimizer in optimizers]), strict=True))
+        configs = [given.fitted(config, options | axes) for config in configs_over(shape.architecture, axes, options)]
+        checked: dict[tuple, Data] = {}
         problems: dict[tuple, Problem] = {}
-        for config, scale in product(configs, scales):
-            if (kind := (config.method, config.rule, config.batch_size)) not in problems:
+        labelled = zip(configs, config_labels(configs, axes), strict=True)
+        for (config, labels), (start, init_label), scale in product(labelled, inits, scales):
+            place = places[len(settings)] if len(settings) < len(places) else Place()
+            # A loss decides what its targets look like, and a source is traced for its batches.
+            key = (config.loss, *([config.batch_size, config.steps_per_epoch] if config.steps_per_epoch else []))
+            if key not in checked:
+                data = shared.get(key, given).data(shape.checker(config.loss, like), config, place.updates)
+                if shape.architecture and type(given) is Given:  # so that shapes share one copy
+                    shared[key] = Given(*data.training, data.validation)
+                replicates = replicates or _replicates(shapes, data, shuffle_seeds, **own)
+                checked[key] = data._replace(row_weights=replicates.row_weights, held_out=replicates.held_out)
+            assert replicates
+            if not problems:
+                _check_memory([shape.weight_count], replicates.size, like)
+                shape = shape.with_starts(_seed_array(replicates.seeds, "seeds")) if shape.origin.factory else shape
+            data = checked[key]
+            config = config.spanning(data.epoch_rows, place.epoch)
+            if (kind := (kind_of(config), init_label)) not in problems:
                 problem = problem_of(shape, config, data, like)
                 own_orders = problem.population and (shuffle_seeds is _EACH_ITS_OWN or len(shuffle_seeds) > 1)
                 problems[kind] = _as_it_compiles(replace(problem, own_orders=own_orders), data)
-            labels = shape_labels | {"method": config.method, "optimizer": names[config.optimizer]}
-            numbers = {name: float(getattr(config, name)) for name in ("lr", "momentum", "weight_decay")}
-            settings.append(
-                Setting(problems[kind], config, labels | numbers | {"init_scale": float(scale)}, shape.origin)
-            )
+                own_rows |= {problems[kind]: data} if data.own_training else {}
+            labels = shape_labels | labels | ({"init": init_label} if is_axis(init) else {})
+            origin = shape.origin._replace(init=start)
+            settings.append(Setting(problems[kind], config, labels | {"init_scale": float(scale)}, origin, place))
     assert replicates
-    _check_memory([setting.problem for setting in settings], replicates.size, like)
-    return Grid(settings, _with_seed_arrays(replicates), init, data)
+    kept = [s.problem.weight_count * (1 + s.config.rule.memory + s.config.keeps_best) for s in settings]
+    _check_memory(kept, replicates.size, like)
+    generator = torch.get_rng_state() if data.stream and data.stream.is_shared else None
+    replicates = _with_seed_arrays(replicates, bool(own_rows))
+    return Grid(settings, replicates, data, own_rows=own_rows, generator=generator)
+
+
+def _given(shapes: list[Shape], x: Any, y: Any, validation: Any, updates: Any, own_tables: bool | None) -> Given:
+    if own_tables is None:
+        own_tables = y is not None and all(shape.architecture for shape in shapes) and 3 in (_rank(x), _rank(y))
+    return OwnTables(x, y, validation) if own_tables else Given.of(x, y, validation, updates)
+
+
+def _rank(values: Any) -> int:
+    is_nested = isinstance(values, list | tuple) and len(values) > 0
+    return 1 + _rank(values[0]) if is_nested else getattr(values, "ndim", 0)
+
+
+def with_records(grid: Grid, record: Any, at: Any, recorded: Sequence[int]) -> Grid:
+    """All settings share the moments. One that ends sooner keeps its last values."""
+    first = max(kind.place.updates for kind in grid.kinds)
+    last = max(kind.place.after(kind.problem).updates for kind in grid.kinds)
+    if not (request := Request.of(record, at, first, last, recorded)):
+        return grid
+    grid, sizes = replace(grid, request=request), []
+    for members in grid.members_of_kinds():
+        block = grid.block(members[:1])
+        request.check(block.problem, block.scoring)
+        recorder = block.recorder("", state := block.starting_state())
+        sizes += [recorder.bytes_each(state.weights)] if recorder else []
+    request.check_memory(len(grid), max(sizes))
+    return grid
+
+
+def _initialisations(shapes: list[Shape], init: Any, scale: Any, has_starts: bool) -> tuple[list[tuple], list]:
+    """Each init beside its label, and the scales."""
+    inits, scales = axis_values(init, "init"), axis_values(scale, "init_scale")
+    is_chosen = inits != [None] or scales != [1]
+    if is_chosen and any(shape.origin.factory for shape in shapes):
+        raise ValueError("a function builds each member's weights, so init and init_scale do not apply")
+    if is_chosen and has_starts:
+        if len(inits) * len(scales) > 1:
+            raise ValueError("starts= are used as given, so init and init_scale cannot be axes")
+        warnings.warn("starts= are used as given, so init and init_scale do not apply", RuntimeWarning, stacklevel=5)
+        scales = [1.0]
+    usual = "book" if shapes[0].architecture and shapes[0].architecture.step else "scaled"
+    inits = axis_values([usual if start is None else start for start in inits], "init")
+    for pair in product(inits, scales):
+        check_init(*pair)
+    return list(zip(inits, labels_of(inits, "init"), strict=True)), scales
 
 
 def _as_it_compiles(problem: Problem, data: Data) -> Problem:
@@ -95,19 +157,11 @@ def _as_it_compiles(problem: Problem, data: Data) -> Problem:
         return problem
     first = data._replace(row_weights=None if data.row_weights is None else data.row_weights[:1])
     first = first._replace(held_out=None if data.held_out is None else data.held_out[:1])
+    first = first._replace(own_training=data.own_training and data.own_training.of(slice(1)))
+    first = first._replace(own_validation=data.own_validation and data.own_validation.of(slice(1)))
     state = problem.starting_state(problem.module.read()[None], first, problem.config.settings(data.validates), 0)
     is_compiled = isinstance(choose_engine(problem, state).engine, CompiledEngine)
     return problem if is_compiled else replace(problem, population=False, own_orders=False)
-
-
-def _values(axis: Any, name: str) -> list:
-    values = values_of(axis, name)
-    check_distinct([find_optimizer(value) if name == "optimizer" else _key(value) for value in values], name)
-    return values
-
-
-def _key(value: Any) -> Any:
-    return value if isinstance(value, Hashable) else repr(value)
 
 
 def _labels(shapes: list[Shape]) -> list[dict[str, str]]:
@@ -115,32 +169,8 @@ def _labels(shapes: list[Shape]) -> list[dict[str, str]]:
     pairs = [shape.labels if shape.architecture else shape.labels[::-1] for shape in shapes]
     return [
         {"layers": group, "activation": name} if shape.architecture else {"layers": name, "activation": group}
-        for shape, (group, _), name in zip(shapes, pairs, _told_apart(pairs), strict=True)
+        for shape, (group, _), name in zip(shapes, pairs, told_apart(pairs), strict=True)
     ]
-
-
-def _told_apart(labels: list[tuple[str, str]]) -> list[str]:
-    """The names of (group, name) pairs. Different things of one name in one group are numbered."""
-    totals, seen, names = Counter(labels), Counter[tuple[str, str]](), []
-    for label in labels:
-        seen[label] += 1
-        names.append(label[1] if totals[label] == 1 else f"{label[1]} #{seen[label]}")
-    return names
-
-
-def _configs(architecture: Architecture | None, axes: dict[str, list], options: dict[str, Any]) -> list[Config]:
-    optimizers = [find_optimizer(choice) for choice in axes.get("optimizer", ["sgd"])]
-    configs = []
-    for values in product(*axes.values()):
-        chosen = options | dict(zip(axes, values, strict=True))
-        optimizer = find_optimizer(chosen.get("optimizer", "sgd"))
-        for name in ("momentum", "weight_decay", "schedule"):  # for the others in the list, not for this one
-            if name not in optimizer.reads and any(name in other.reads for other in optimizers):
-                chosen.pop(name, None)
-        if len(axes.get("method", ())) > 1:
-            chosen["engine"] = engines_by_method(options.get("engine")).get(chosen["method"])
-        configs.append(Config.of(architecture, chosen))
-    return list(dict.fromkeys(configs))
 
 
 def _replicates(
@@ -158,6 +188,7 @@ def _replicates(
     parts["validation_masks"] = _masks(validation_masks, data)
     lengths = {name: len(part) for name, part in parts.items() if part is not None}
     lengths |= {} if shuffle_seeds is _EACH_ITS_OWN else {"shuffle_seed": len(shuffle_seeds)}
+    lengths |= {"tables": len(data.own_training.x)} if data.own_training else {}
     if seeds is None:
         seeds = range(max(lengths.values(), default=1))
     elif isinstance(seeds, Integral):
@@ -212,7 +243,7 @@ def _masks(masks: Any, data: Data) -> Tensor | None:
     return masks == 1
 
 
-def _with_seed_arrays(replicates: Replicates) -> Replicates:
+def _with_seed_arrays(replicates: Replicates, own_tables: bool) -> Replicates:
     """By default a replicate's order of rows follows from its seed, and from its number too if seeds repeat."""
     seeds = _seed_array(replicates.seeds, "seeds")
     is_range = isinstance(replicates.seeds, range)
@@ -222,7 +253,7 @@ def _with_seed_arrays(replicates: Replicates) -> Replicates:
         repeats = repeats and np.unique(np.broadcast_arrays(seeds, shuffle_seeds), axis=1).shape[1] < replicates.size
     else:
         shuffle_seeds = seeds ^ np.arange(replicates.size) << 32 if repeats else seeds
-    if repeats and all(part is None or len(part) == 1 for part in replicates[3:]):
+    if repeats and not own_tables and all(part is None or len(part) == 1 for part in replicates[3:]):
         raise ValueError("seeds repeats a seed, and the same net must not count twice; shuffle_seed takes a list too")
     return replicates._replace(seeds=seeds, shuffle_seeds=shuffle_seeds)
 
@@ -235,11 +266,8 @@ def _seed_array(seeds: Any, name: str) -> np.ndarray:
     return array.astype(np.int64, copy=False)
 
 
-def _check_memory(settings: list[Any], replicates: int, like: Tensor) -> None:
-    needed, free = (
-        bytes_needed([setting.weight_count for setting in settings], replicates, like.dtype),
-        psutil.virtual_memory().available,
-    )
+def _check_memory(settings: list[int], replicates: int, like: Tensor) -> None:
+    needed, free = (bytes_needed(settings, replicates, like.dtype), psutil.virtual_memory().available)
     if needed > free:
         raise ValueError(
             f"this sweep of {len(settings) * replicates:,} nets needs {needed / 1e9:,.1f} GB of memory, "

@@ -3,6 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator
+from dataclasses import fields
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,12 @@ import numpy as np
 import torch
 
 from retroprop import checksummed
+from retroprop.compiler.fingerprint import describe
 from retroprop.files import write_atomically
+from retroprop.formulas.catalogue import name_of
 from retroprop.formulas.schedules import rate_factors
+from retroprop.networks.initialisation import starting_weights
+from retroprop.training.config import Config
 from retroprop.training.own_code import own_code
 from retroprop.training.sweeps import version_1
 from retroprop.training.sweeps.blocks import Outcome
@@ -19,6 +24,7 @@ from retroprop.training.sweeps.grid import Grid
 
 _MANIFEST = "sweep.json"
 _ARRAYS = ("members", "weights", "curves")
+_HASHED_OTHERWISE = ("method", "optimizer", "loss", "lr", "momentum", "weight_decay", "schedule", "shuffle_seed")
 
 
 def began_in_version_1(path: str | Path) -> bool:
@@ -61,7 +67,8 @@ class BlockFolder:
         if header.get("fingerprint") != self._fingerprint:
             raise ValueError(f"{str(path)!r} belongs to another sweep")
         members, weights, curves = (arrays.pop(name) for name in _ARRAYS)
-        return Outcome(members, weights, arrays, curves, header["engine"], header["note"])
+        more = {name: arrays.pop(f"array.{k}") for k, name in enumerate(header.get("arrays", ()))}
+        return Outcome(members, weights, arrays, curves, header["engine"], header["note"], more)
 
     def _read_older(self, path: Path, seen: np.ndarray) -> Outcome:
         return version_1.read_block(path, self.grid, seen)
@@ -69,7 +76,9 @@ class BlockFolder:
     def save(self, outcome: Outcome) -> None:
         name = f"block-{self._fingerprint[:8]}-{outcome.members[0]}-{outcome.members[-1]}.safetensors"
         header = {"kind": "block", "fingerprint": self._fingerprint, "engine": outcome.engine, "note": outcome.note}
-        checksummed.write(self.path / name, header, outcome.columns | {key: getattr(outcome, key) for key in _ARRAYS})
+        arrays = {key: getattr(outcome, key) for key in _ARRAYS}
+        arrays |= {f"array.{k}": np.ascontiguousarray(values) for k, values in enumerate(outcome.arrays.values())}
+        checksummed.write(self.path / name, header | {"arrays": list(outcome.arrays)}, outcome.columns | arrays)
 
 
 def _manifest(folder: Path) -> dict[str, Any]:
@@ -93,12 +102,18 @@ def _version_1_fingerprint(manifest: dict[str, Any]) -> str | None:
 
 
 def _fingerprint(grid: Grid) -> str:
-    facts: list[Any] = [(grid.init, grid.replicates.size)]
+    facts: list[Any] = [(_plain(grid.settings[0].origin.init), grid.replicates.size)]
     arrays = [*grid.replicates[1:], *grid.data.training, *(grid.data.validation or ())]
     for setting in grid.settings:
         names = ("epochs", "batch_size", "shuffle", "engine", "patience", "target_loss")
         facts.append((setting.labels, [getattr(setting.config, name) for name in names]))
-    for problem, config, _, origin in grid.kinds:
+        chosen = {field.name: getattr(setting.config, field.name) for field in fields(Config)}
+        facts += [
+            (name, _plain(value))
+            for name, value in chosen.items()
+            if name not in (*names, *_HASHED_OTHERWISE) and value != getattr(Config, name, None)
+        ]
+    for problem, config, _, origin, _ in grid.kinds:
         dense = problem.architecture.layers if problem.architecture else ()
         sizes = problem.architecture.sizes if problem.architecture else ()
         layers = [(*sizes, *problem.trainable), *(layer.has_bias for layer in dense)]
@@ -107,9 +122,27 @@ def _fingerprint(grid: Grid) -> str:
         facts.append((layers, formula_names, problem.step, problem.device.type, own_code(problem)))
         arrays += [
             origin.frozen if origin.starts is None else origin.starts,
-            rate_factors(config.schedule, range(config.epochs if config.schedule else 0)).astype(np.float32),
+            rate_factors(
+                config.schedule, range(int(grid.curve_epochs[-1]) + bool(config.updates) if config.schedule else 0)
+            ).astype(np.float32),
         ]
+        if callable(origin.init):
+            arrays.append(starting_weights(problem.layers, grid.replicates.seeds[:1], origin.init))
+        own = grid.own_rows.get(problem)
+        arrays += [*(own.own_training or ()), *(own.own_validation or ())] if own else []
+        arrays += problem.training if problem.stream else ()
+    if grid.request:
+        facts.append((grid.request.names, {name: describe(f) for name, f in grid.request.functions.items()}))
+        arrays.append(grid.request.moments)
+    for members in grid.members_of_kinds() if grid.earlier else ():
+        earlier = grid.earlier(members, np.zeros(len(members), bool))  # type: ignore[misc]
+        arrays += [earlier.weights, *earlier.progress.values()]
     return _digest(facts, arrays)
+
+
+def _plain(value: Any) -> Any:
+    """A function's text holds its address, which differs in each process."""
+    return getattr(value, "name", None) or (name_of(value, "custom") if callable(value) else value)
 
 
 def _digest(facts: Iterable[Any], arrays: Iterable[Any]) -> str:
