@@ -3,8 +3,8 @@ from pathlib import Path
 
 import retroprop as rp
 
-ORDER = ["files", "checksummed", "formulas", "compiler", "layers", "networks", "backprop", "training", "reports", "api"]
-ORDER += ["tables", "storage", "book", "cli", "__main__"]
+ORDER = ["files", "checksummed", "display", "formulas", "compiler", "layers", "networks", "backprop", "training"]
+ORDER += ["reports", "api", "tables", "storage", "book", "exercise", "cli", "__main__"]
 
 
 def test_imports_point_one_way():

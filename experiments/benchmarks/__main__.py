@@ -11,7 +11,18 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # JAX shares a 
 
 import torch  # noqa: E402
 
-from experiments.benchmarks import calls, commands, derivatives, earlier, fashion, modules, one_net, populations, tables  # noqa: E402
+from experiments.benchmarks import (  # noqa: E402
+    calls,
+    commands,
+    derivatives,
+    earlier,
+    fashion,
+    modules,
+    one_net,
+    populations,
+    research,
+    tables,
+)
 from experiments.benchmarks.race import Timer  # noqa: E402
 
 SUITES = {
@@ -20,6 +31,7 @@ SUITES = {
         *(one_net.online, one_net.batches, one_net.cliffs, one_net.team, one_net.autograd, fashion.fashion),
         *(modules.modules, modules.module_populations, modules.lenet, earlier.against),
         *(populations.populations, populations.autograd_populations, populations.million, populations.gpu),
+        *(research.records, research.recording_cost, research.streams, research.feedback, research.own_loop),
         *(derivatives.derivatives, calls.features, calls.overheads),
         *(commands.start_up, commands.sweep, commands.book, commands.scale, tables.tables),
     )

@@ -1,16 +1,17 @@
 from . import book as book
+from . import exercise as exercise
 from .api.checking import assert_gradients as assert_gradients
 from .api.checking import check_gradients as check_gradients
 from .api.derivatives import gradients as gradients
 from .api.derivatives import jacobian as jacobian
 from .api.derivatives import row_gradients as row_gradients
 from .api.layer_signals import signals as signals
+from .api.own_loop import backward as backward
 from .api.single import Comparison as Comparison
 from .api.single import compare as compare
 from .api.single import train as train
 from .api.sweep_result import SweepResult as SweepResult
 from .api.sweeping import sweep as sweep
-from .backprop.checker.report import GradientReport as GradientReport
 from .backprop.signals import Signals as Signals
 from .book import datasets as datasets
 from .book import minimum as minimum
@@ -29,6 +30,8 @@ from .networks.perceptron import Perceptron as Perceptron
 from .networks.step_network import StepNetwork as StepNetwork
 from .reports import figures as figures
 from .reports.explanation import explain as explain
+from .reports.gradient_report import GradientReport as GradientReport
+from .reports.net_formula import formula as formula
 from .storage.saving import load as load
 from .storage.saving import save as save
 from .tables.estimators.models import Classifier as Classifier

@@ -254,7 +254,7 @@ def test_logging_changes_nothing(build, tmp_path):
     assert log.Scalars("loss")[-1].value == pytest.approx(run.loss)
     for name, parameter in logged.named_parameters():
         assert log.Scalars(f"weight_norm/{name}")[-1].value == pytest.approx(parameter.norm().item())
-        assert f"gradients/{name}" in log.Tags()["histograms"]
+        assert sum(tag.startswith(f"gradients/{name}[") for tag in log.Tags()["scalars"]) == parameter.numel()
     assert not [note for note in run.notes if "logging" in note]
 
 

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import nn
 
+from retroprop.display import repr_html
 from retroprop.networks.inspection import Network, inspect
 from retroprop.networks.preserving import copy_of
 from retroprop.reports.progress import ProgressBars, wants_progress
@@ -109,6 +110,8 @@ class Comparison:
     @property
     def weight_gap(self) -> float:
         return float(np.max(list(self.weight_gaps.values()) or [0.0]))
+
+    _repr_html_ = repr_html
 
     def __repr__(self) -> str:
         return (

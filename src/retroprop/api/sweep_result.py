@@ -12,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from retroprop.api.sweep_axes import LOSS_COLUMN
+from retroprop.display import repr_html
 from retroprop.files import write_atomically
 from retroprop.networks.architecture import unflatten
 from retroprop.networks.building import build
@@ -155,13 +156,13 @@ class SweepResult:
 
     def plot_curves(self) -> "Figure":
         """Each setting's median running loss, in a band from the 10th to the 90th percentile."""
-        from retroprop.reports.figures.sweeps import quantile_bands
+        from retroprop.reports.figures import quantile_bands
 
         return quantile_bands(self.curves(), self.axes)
 
     def plot_heat_map(self, across: str, down: str, value: str = "loss") -> "Figure":
         """A column's median, or the "success" rate, over two of the settings."""
-        from retroprop.reports.figures.sweeps import heat_map
+        from retroprop.reports.figures import heat_map
 
         if unknown := {across, down, value} - {*self.table, "success"}:
             raise ValueError(f"the table has no column {unknown.pop()!r}; it has {', '.join(self.table)}")
@@ -180,6 +181,8 @@ class SweepResult:
 
     def __len__(self) -> int:
         return len(self._grid)
+
+    _repr_html_ = repr_html
 
     def __repr__(self) -> str:
         counts = self.table["status"].value_counts()

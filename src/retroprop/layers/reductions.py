@@ -1,8 +1,8 @@
 """Sums, means and extremes along some dimensions."""
 
 import math
-from operator import itemgetter
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any
 
 import torch

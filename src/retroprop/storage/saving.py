@@ -25,11 +25,11 @@ def save(thing: Any, path: str | Path) -> None:
     elif isinstance(thing, Run):
         header = {"kind": "run", **pack_run(thing, tensors)}
     else:
-        from retroprop.storage.estimators import Classifier, Regressor, pack_estimator  # brings in scikit-learn
+        from retroprop.storage.table_models import TableModel, pack_table_model  # brings in scikit-learn
 
-        if not isinstance(thing, Classifier | Regressor):
+        if not isinstance(thing, TableModel):
             raise ValueError(f"save(thing, path) takes a net, a run or an estimator, not {type(thing).__name__}")
-        header = {"kind": "estimator", **pack_estimator(thing, tensors)}
+        header = {"kind": "estimator", **pack_table_model(thing, tensors)}
     container.write(path, header, tensors)
 
 
@@ -47,9 +47,9 @@ def load(path: str | Path, *, formulas: Sequence[Any] = (), module: nn.Module | 
         if header["kind"] == "estimator":
             if module is not None:
                 raise MissingFormula("it holds an estimator, which builds its own nets; leave module= out")
-            from retroprop.storage.estimators import unpack_estimator
+            from retroprop.storage.table_models import unpack_table_model
 
-            return unpack_estimator(header, tensors, formulas)
+            return unpack_table_model(header, tensors, formulas)
         return (
             unpack_run(header, tensors, formulas, module)
             if header["kind"] == "run"

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 from torch import Tensor, nn
 
+from retroprop.display import repr_html
 from retroprop.training.config import Config
 from retroprop.training.records.history import History
 from retroprop.training.state import State
@@ -107,6 +108,8 @@ class Run:
         )
         length = f"{self.epochs:,} epochs" if self.recipe.updates is None else f"{self.updates:,} updates"
         return f"{verb} after {length}, at {loss}.{best}"
+
+    _repr_html_ = repr_html
 
     def __repr__(self) -> str:
         return f"<Run, {self.recipe.method} way, {self.engine} engine: {self.message}>"
