@@ -79,7 +79,7 @@ def train(
     if resume is not None and not isinstance(resume, Run):
         raise ValueError(f"resume= takes a run from rp.train or rp.load, not {type(resume).__name__}")
     network = inspect(net)
-    config = Config.of(network.architecture, recipe, resume and resume.recipe)
+    config = Config.of(network.architecture, recipe, resume.recipe if resume else None)
     network.require_trainable()
     rows = Given.of(x, y, validation, config.updates)
     config = rows.fitted(config, recipe)

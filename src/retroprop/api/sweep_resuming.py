@@ -66,5 +66,5 @@ def _batches(setting: Setting) -> tuple[int, int]:
 def _goal(grid: Grid, setting: Setting) -> tuple:
     problem, config, own = setting.problem, setting.config, grid.own_rows.get(setting.problem)
     tables = (None if problem.stream else problem.training, problem.validation, own and own.own_training)
-    masks = [None if part is None else part.numpy().tobytes() for part in grid.replicates[4:]]  # type: ignore[attr-defined]
+    masks = [None if part is None else part.numpy().tobytes() for part in grid.replicates[4:]]
     return config.loss, config.target_loss, config.patience, *map(resuming.digest, tables), *masks

@@ -42,7 +42,7 @@ def signals(layers: list[Dense], loss: Loss, x: Tensor, y: Tensor, method: str, 
             deltas = autograd.gradients(loss.terms(sums[-1], outputs[-1], y).sum(), sums)
         sums, outputs = ([part.detach() for part in parts] for parts in (sums, outputs))
     each = zip(outputs, sums, outputs[1:], deltas, layers, [*feedback.matrices(layers), None], strict=False)
-    return [Signals(inputs, s, a, d, *layer, b) for inputs, s, a, d, layer, b in each]
+    return [Signals(inputs, s, a, d, w, u, f, b) for inputs, s, a, d, (w, u, f), b in each]
 
 
 def follow(rule: LearningRule, layers: list[Signals], y: Tensor) -> list[Tensor | None]:

@@ -6,7 +6,7 @@ generator is left alone.
 
 import math
 from collections.abc import Callable, Sequence
-from functools import lru_cache
+from functools import lru_cache, reduce
 from typing import Any
 
 import numpy as np
@@ -26,7 +26,7 @@ class Draws:
         (self._seed, self._update), self._rows, self._stream, self._calls = noise, rows, stream, 0
 
     def bits(self, shape: Sequence[int], count: int) -> Tensor:
-        """Whole numbers below 2**count, for a count up to 31. No two updates of one seed get the same key."""
+        """Whole numbers below 2**count or, for 32, of either sign. No two updates of one seed get the same key."""
         self._calls += 1
         site, device = (self._stream, self._calls), self._seed.device
         own = _mixed(self._seed + int(_salts(site, 1)[0]))
@@ -35,7 +35,7 @@ class Draws:
         for dim in sorted(range(len(shape)), key=lambda dim: shape[dim] == self._rows):
             salts = torch.from_numpy(_salts((*site, dim), shape[dim])).to(device)
             key = key + salts.reshape(-1, *[1] * (len(shape) - 1 - dim))
-        return _shifted(_mixed(key, own), 32 - count)
+        return _shifted(_mixed(key, own), 32 - count) if count < 32 else _mixed(key, own)
 
     def uniform(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """From 0 up to, but not, 1."""
@@ -43,9 +43,15 @@ class Draws:
         return self.bits(shape, count).to(dtype) * 2.0**-count
 
     def normal(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
-        """By Box and Muller's transform."""
-        above_zero = self.bits(shape, 31).to(dtype) * 2.0**-31 + 2.0**-32
-        return torch.sqrt(-2 * torch.log(above_zero)) * torch.cos(math.pi * self.uniform(shape, dtype))
+        """By Box and Muller's transform. Its two numbers are one point of a golden lattice, which takes one hash."""
+        bits = self.bits(shape, 32)
+        above_zero = _shifted(bits, 1).to(dtype) * 2.0**-31 + 2.0**-32
+        angle = (bits * _as_int32(0x9E3779B9)).to(dtype) * (math.pi * 2.0**-32)
+        square = angle * angle
+        # Within ±π/2, the sine is its series.
+        terms = [(-1) ** k / math.factorial(2 * k + 1) for k in range(11 if dtype == torch.float64 else 6)]
+        series = reduce(lambda higher, term: higher * square + term, terms[-3::-1], terms[-1] * square + terms[-2])
+        return torch.sqrt(-2 * torch.log(above_zero)) * (angle * series)
 
 
 @lru_cache(maxsize=1024)
@@ -101,7 +107,7 @@ def _like(kind: Callable) -> Callable:
 
 def _randint(draws: Draws, *given: Any, dtype: Any = torch.int64, **named: Any) -> Tensor:
     names = [name for name in ("low", "high", "size") if name not in named]
-    values = {"low": 0} | dict(zip(names[len(names) - len(given) :], given, strict=True)) | named
+    values: dict[str, Any] = {"low": 0} | dict(zip(names[len(names) - len(given) :], given, strict=True)) | named
     if not 0 < (choices := values["high"] - values["low"]) <= _MOST_CHOICES:
         return NotImplemented
     return (((draws.bits(values["size"], 31).long() * choices) >> 31) + values["low"]).to(dtype)

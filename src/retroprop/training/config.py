@@ -98,8 +98,8 @@ class Config:
             return
         asked = {option: getattr(self, option) for option in ("l1", "clip_norm", "learning_rule")}
         asked |= {"feedback": self.feedback != "exact", "rate for each layer": isinstance(self.lr, ByLayer)}
-        if option := next(filter(asked.get, asked), None):
-            raise ValueError(f"optimizer={name!r} takes no {option}")
+        if refused := next(filter(asked.get, asked), None):
+            raise ValueError(f"optimizer={name!r} takes no {refused}")
         if self.engine:
             raise ValueError(f"optimizer={name!r} is an engine of its own; leave engine= out")
 

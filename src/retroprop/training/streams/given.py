@@ -54,7 +54,7 @@ class Given:
         return Data(check(self.x, self.y, ""), self._validation(check))
 
     def _validation(self, check: Check) -> Examples | None:
-        return check(*self.validation, "the validation ") if self.validation else None
+        return check(self.validation[0], self.validation[1], "the validation ") if self.validation else None
 
 
 class _Loaded(Given):
@@ -102,7 +102,7 @@ class OwnTables(Given):
         data = Data(own.of(0), own_training=own)
         if not self.validation or np.ndim(self.validation[1]) < np.ndim(self.y):
             return data._replace(validation=self._validation(check))
-        validation = _checked_for_each(check, *self.validation, "the validation ")
+        validation = _checked_for_each(check, self.validation[0], self.validation[1], "the validation ")
         if len(validation.x) != len(own.x):
             raise ValueError(f"there are {len(own.x)} tables to train on, and {len(validation.x)} to validate on")
         return data._replace(validation=validation.of(0), own_validation=validation)

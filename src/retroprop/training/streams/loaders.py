@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
-from typing import Any
+from typing import Any, cast
 
 import psutil
 import torch
@@ -21,8 +21,8 @@ class Reader:
         self.keeps_batches = isinstance(given, DataLoader)
         # With a generator of its own, a loader leaves torch's alone.
         own = None if isinstance(given, DataLoader) else DataLoader(given, _DATASET_BATCH, generator=torch.Generator())
-        self._loader: Any = given if own is None else own
-        self._most_batches = None if hasattr(self._loader.dataset, "__len__") else most_batches
+        self._loader = loader = cast(DataLoader, given if own is None else own)
+        self._most_batches = None if hasattr(loader.dataset, "__len__") else most_batches
         self._passes = {0: self._read()}
         self.x, self.y, self.sizes = self._passes[0]
 

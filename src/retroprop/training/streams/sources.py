@@ -68,7 +68,7 @@ class Source(Stream):
             return ""
         noise = [torch.ones((), dtype=torch.int32, device="cpu") for _ in range(2)]
         with torch.no_grad():
-            return fingerprint(lambda *own: self.draw(self._batch_rows, own), noise, [self.function])  # type: ignore[arg-type]
+            return fingerprint(lambda *own: self.draw(self._batch_rows, own), noise, [self.function])
 
     def _obstacle(self) -> str | None:
         def traced(given: dict[Name, Tensor]) -> dict[Name, Tensor]:

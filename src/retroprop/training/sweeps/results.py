@@ -72,7 +72,7 @@ class Results:
             found[name] = whole = parts[0].new_full((len(self.grid), *shape), math.nan)
             for members, own in zip(self.grid.members_of_kinds(), by_kind, strict=True):
                 if name in own:
-                    whole[torch.from_numpy(members), *map(slice, own[name].shape[1:])] = own[name]
+                    whole.numpy()[members, *map(slice, own[name].shape[1:])] = own[name].numpy()
         return found
 
     def records(self) -> dict[str, Tensor]:
