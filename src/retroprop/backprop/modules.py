@@ -68,7 +68,7 @@ def gradients(
 
 def draws_for(x: Tensor, noise: Noise | None, stream: int = DROPOUT) -> Draws:
     seed, update = noise or torch.zeros(2, dtype=torch.int32, device=x.device).unbind()
-    return Draws((seed, update), len(x), stream)
+    return Draws((seed, update), len(x), stream, x.dtype == torch.float64)
 
 
 def _through_the_loss(

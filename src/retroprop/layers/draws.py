@@ -20,9 +20,10 @@ _MOST_CHOICES = 2**24  # of randint; with more, 31 bits would favour some of the
 
 
 class Draws:
-    """For one pass over this many rows."""
+    """For one pass over this many rows. With `in_float64`, all engines round a float32 normal number alike."""
 
-    def __init__(self, noise: Noise, rows: int, stream: int) -> None:
+    def __init__(self, noise: Noise, rows: int, stream: int, in_float64: bool = False) -> None:
+        self._in_float64 = in_float64
         (self._seed, self._update), self._rows, self._stream, self._calls = noise, rows, stream, 0
 
     def bits(self, shape: Sequence[int], count: int) -> Tensor:
@@ -44,6 +45,8 @@ class Draws:
 
     def normal(self, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
         """By Box and Muller's transform. Its two numbers are one point of a golden lattice, which takes one hash."""
+        if self._in_float64 and dtype != torch.float64:
+            return self.normal(shape, torch.float64).to(dtype)
         bits = self.bits(shape, 32)
         above_zero = _shifted(bits, 1).to(dtype) * 2.0**-31 + 2.0**-32
         angle = (bits * _as_int32(0x9E3779B9)).to(dtype) * (math.pi * 2.0**-32)

@@ -4,6 +4,8 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from retroprop.layers.draws import Noise
 from retroprop.training.examples import Examples
 
@@ -36,6 +38,10 @@ class Stream(ABC):
 
     def sample(self, update: int) -> Examples:
         raise NotImplementedError
+
+    def nudged(self, nudge: Callable[[Tensor], Tensor]) -> "Stream":
+        """With its draws changed in their last bits."""
+        return self
 
     def fingerprint(self) -> str:
         """Of the user's code that is compiled."""

@@ -1,5 +1,6 @@
 """A source of fresh rows: source(rows) or source(rows, update) returns (x, y)."""
 
+import copy
 import inspect
 import math
 import random
@@ -25,13 +26,14 @@ SAMPLE_ROWS = 1024
 _SAMPLE_SEED = -1  # which no run can have
 _MOST_VERDICTS = 256
 _generator = threading.RLock()  # torch has one for all threads
-_verdicts: dict[str, str | None] = {}  # by fingerprint, why a source cannot be compiled
+_verdicts: dict[str, tuple[str | None, bool]] = {}  # by fingerprint: why it cannot compile, and whether it uses float32
 
 
 class Source(Stream):
     """If it can be compiled, its draws are hashes in every engine. If not, they are torch's own, seeded each epoch."""
 
     is_shared = False
+    _nudge: Callable[[Tensor], Tensor] | None = None
 
     def __init__(self, function: Callable, check: Check, batch_rows: int, steps_per_epoch: int, start: int) -> None:
         self.function, self._check, self._batch_rows = function, check, batch_rows
@@ -61,7 +63,19 @@ class Source(Stream):
         draws = Draws(noise, rows, SOURCE)
         with Drawing(draws), running(True, draws):
             given = self._call(rows, noise[1].long() - 1)
-        return Examples(*map(_shaped_like, given, self._like))
+        drawn = Examples(*map(_shaped_like, given, self._like))
+        return Examples(*map(self._nudged, drawn)) if self._nudge else drawn
+
+    def nudged(self, nudge: Callable[[Tensor], Tensor]) -> Stream:
+        other = copy.copy(self)
+        other._nudge = nudge
+        return other
+
+    def _nudged(self, table: Tensor) -> Tensor:
+        """A float64 net's rows may have been rounded as float32 on their way."""
+        assert self._nudge
+        rounded = table.float() if self._uses_float32 and table.is_floating_point() else table
+        return table + (self._nudge(rounded) - rounded)
 
     def fingerprint(self) -> str:
         if not self.is_drawn:
@@ -84,11 +98,12 @@ class Source(Stream):
             if len(_verdicts) > _MOST_VERDICTS:
                 _verdicts.clear()
             try:
-                trace(traced, dict.fromkeys((Name("seed"), Name("update")), ((), torch.int32)))
-                _verdicts[key] = None
+                graph = trace(traced, dict.fromkeys((Name("seed"), Name("update")), ((), torch.int32)))
+                _verdicts[key] = None, any(node.kind == "float32" for node in graph.nodes)
             except NotCompilable as reason:
-                _verdicts[key] = str(reason)
-        return _verdicts[key]
+                _verdicts[key] = str(reason), False
+        obstacle, self._uses_float32 = _verdicts[key]
+        return obstacle
 
     def _call(self, rows: int, update: Tensor) -> tuple[Tensor, Tensor]:
         answer = self.function(rows, update) if self._takes_the_update else self.function(rows)
