@@ -1,6 +1,5 @@
 """The CPU's machine: it writes vector instructions as the text of an LLVM module."""
 
-import platform
 import re
 import struct
 from collections import ChainMap
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from retroprop.compiler import elementary
+from retroprop.compiler import elementary, processor
 from retroprop.compiler.values import BYTES, COMPARISONS, FLOATS, INDEX, Array, Index, Machine, Value, Variable
 
 # Every kernel starts with these arguments, which `native.Kernel` fills in.
@@ -22,7 +21,7 @@ _TYPES = {"float32": "float", "float64": "double", "bool": "i1", "int32": "i32",
 _FLOAT_OPERATIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _INTEGER_OPERATIONS = {"floordiv": "udiv", "shr": "ashr"}
 _INTRINSICS = {"abs": "fabs", "muladd": "fmuladd"}
-_FLUSH_DENORMALS = 0x8040
+_X86_FLUSH_DENORMALS, _ARM_FLUSH_DENORMALS = 0x8040, 1 << 24
 _SPINS_BEFORE_YIELDING = 2000
 _LOCAL_BYTES, _STACK_BYTES = 2**13, 2**16  # of one array on the stack, and of all of them
 _NAME = re.compile(r"%[vb]\d+|^b\d+(?=:)", re.MULTILINE)
@@ -310,15 +309,26 @@ class CpuMachine(Machine):
 
     @contextmanager
     def _denormals_flushed(self) -> Iterator[None]:
-        """Converged nets make numbers too small to be normal, which many x86 cores handle very slowly."""
-        if platform.machine().lower() not in ("x86_64", "amd64"):
+        """Converged nets make numbers too small to be normal, which many cores handle very slowly."""
+        cpu = processor.host()
+        if not (cpu.is_x86 or cpu.is_arm):
             yield
             return
+        before = self._float_mode(cpu.is_arm)
+        self._set_float_mode(cpu.is_arm, before | (_ARM_FLUSH_DENORMALS if cpu.is_arm else _X86_FLUSH_DENORMALS))
+        yield
+        self._set_float_mode(cpu.is_arm, before)
+
+    def _float_mode(self, is_arm: bool) -> Value:
+        """The thread's floating-point control register: FPCR on ARM, and MXCSR on x86."""
+        if is_arm:
+            return Value(self, self._let("i64", 'call i64 asm sideeffect "mrs $0, fpcr", "=r"()'), "int64")
         mode = self.zero(1, "int32")
         self._body.append(self._call("llvm.x86.sse.stmxcsr", "void", [f"ptr {mode.handle}"]))
-        before, apply_mode = mode.value, self._call("llvm.x86.sse.ldmxcsr", "void", [f"ptr {mode.handle}"])
-        mode.value = before | _FLUSH_DENORMALS
-        self._body.append(apply_mode)
-        yield
-        mode.value = before
-        self._body.append(apply_mode)
+        return mode.value
+
+    def _set_float_mode(self, is_arm: bool, mode: Value) -> None:
+        if is_arm:
+            self._body.append(f'call void asm sideeffect "msr fpcr, $0", "r,~{{memory}}"({_typed(mode)})')
+        else:
+            self._body.append(self._call("llvm.x86.sse.ldmxcsr", "void", [f"ptr {Variable(mode).handle}"]))

@@ -11,10 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from retroprop.compiler import processor
 from retroprop.compiler.values import Value, Variable, larger, smaller, where
 
 _LN2 = Fraction("0.693147180559945309417232121458176568075500134360255254120680")
 _HALF_PI = Fraction("1.570796326794896619231321691639751442098584699687552910487472")
+_LARGEST_ANGLE = 1e5  # beyond it, the sine needs more digits of π, and is left to libm
 _TAIL = ((1 / 2.5 + 1 / 8) / 2, (1 / 2.5 - 1 / 8) / 2)  # erf's variable t: 1/(2 + x) = centre + reach·t
 
 
@@ -42,13 +44,23 @@ def _polynomial(x: Value, coefficients: Sequence[Any]) -> Any:
     return coefficients[0]
 
 
-def _parts(number: Fraction, kind: str, count: int) -> list[float]:
-    """Floats of this kind that add up to the number, the largest first."""
-    parts = []
-    for _ in range(count):
-        parts.append(float(np.dtype(kind).type(float(number))))
-        number -= Fraction(parts[-1])
-    return parts
+def _rounded(number: Fraction, bits: int) -> float:
+    fraction, exponent = math.frexp(number)
+    return math.ldexp(round(fraction * 2**bits), exponent - bits)
+
+
+def _remainder(x: Value, n: Value, step: Fraction, largest_n: float, extra_bits: int) -> Value:
+    """x − n·step by Cody and Waite's method, in which the step has `extra_bits` more than a float holds.
+
+    The step is cut into parts, and no product of n and a leading part may be rounded. FMA sees to that. Without it,
+    those parts are kept so short that the product fits in a float, since FMA in software is very slow.
+    """
+    fused, full = processor.host().has_fma, FORMATS[x.kind].mantissa + 1
+    leading = full if fused else full - math.ceil(math.log2(largest_n))
+    for bits in [leading] * math.ceil(extra_bits / leading) + [full]:
+        part = _rounded(step, bits)
+        x, step = x.machine.apply("fma" if fused else "muladd", n, -part, x), step - Fraction(part)
+    return x
 
 
 def _nearest(x: Value, scale: float) -> tuple[Value, Value]:
@@ -76,8 +88,7 @@ class _Exponential(NamedTuple):
         """e^(sign·x), with x held within these bounds."""
         r = larger(smaller(x, most), least)
         n, bits = _nearest(r, sign / math.log(2))
-        for part in _parts(_LN2, x.kind, 2):
-            r = x.machine.apply("fma", n, -sign * part, r)
+        r = _remainder(r, n, sign * _LN2, 2 * FORMATS[x.kind].bias, extra_bits=16)
         m, square = FORMATS[x.kind].exp_degree, r * r
         p = [math.comb(m, k) / math.perm(2 * m, k) * sign**k for k in range(m + 1)]
         return cls(bits, _polynomial(square, p[::2]), r * _polynomial(square, p[1::2]))
@@ -145,15 +156,13 @@ def log1p(x: Value) -> Value:
 def _sine(x: Value, quarter_turns: int, name: str) -> Value:
     machine, terms = x.machine, FORMATS[x.kind].sine_terms
     n, bits = _nearest(x, 2 / math.pi)
-    r = x
-    for part in _parts(_HALF_PI, x.kind, 3):
-        r = machine.apply("fma", n, -part, r)
+    r = _remainder(x, n, _HALF_PI, _LARGEST_ANGLE * 2 / math.pi, extra_bits=2 * FORMATS[x.kind].mantissa)
     square, quadrant = r * r, bits + quarter_turns
     sine = r + r * square * _polynomial(square, [(-1) ** k / math.factorial(2 * k + 1) for k in range(1, terms)])
     cosine = 1 + square * _polynomial(square, [(-1) ** k / math.factorial(2 * k) for k in range(1, terms + 1)])
     unsigned = where((quadrant & 1) == 0, sine, cosine)
     result = Variable(where((quadrant & 2) == 0, unsigned, -unsigned))
-    far = abs(x) > 1e5  # there, three parts of π no longer suffice
+    far = abs(x) > _LARGEST_ANGLE
     with machine.when(machine.any(far)):
         result.value = where(far, machine.apply(name, x), result.value)
     return result.value

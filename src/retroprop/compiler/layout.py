@@ -3,12 +3,12 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cache, cached_property
+from functools import cached_property
 from typing import Any
 
 import numpy as np
-import torch
 
+from retroprop.compiler import processor
 from retroprop.compiler.graph import ROWS, Axes, Graph, Node, runs_along, step_along
 from retroprop.compiler.values import Index
 
@@ -19,11 +19,10 @@ def ceil_div(a: Any, b: Any) -> Any:
     return (a + (b - 1)) // b
 
 
-@cache
 def vector_registers() -> tuple[int, int]:
     """The size in bytes of this CPU's vector registers, and how many of them can hold running sums."""
-    capability = torch.backends.cpu.get_cpu_capability()
-    return {"AVX512": (64, 24), "AVX2": (32, 12)}.get(capability, (16, 12))
+    cpu = processor.host()
+    return cpu.vector_bytes, cpu.vector_count * 3 // 4
 
 
 @dataclass(frozen=True)

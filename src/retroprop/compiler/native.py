@@ -16,22 +16,17 @@ import numpy as np
 from llvmlite import binding as llvm
 
 from retroprop.compiler import cache as disk
+from retroprop.compiler import processor
 from retroprop.compiler.cpu import CACHE_LINE, CpuMachine
 
 _llvm_lock = threading.Lock()  # LLVM's global context serves one thread at a time
 
 
-@cache
-def host() -> tuple[str, str]:
-    """The CPU's name and features, as LLVM spells them."""
+def _target() -> Any:
     llvm.initialize_native_target()
     llvm.initialize_native_asmprinter()
     llvm.initialize_native_asmparser()
-    return llvm.get_host_cpu_name(), llvm.get_host_cpu_features().flatten()
-
-
-def _target() -> Any:
-    name, features = host()
+    _, name, features = processor.host()
     return llvm.Target.from_triple(llvm.get_process_triple()).create_target_machine(name, features, opt=2, jit=True)
 
 
@@ -59,7 +54,7 @@ class Kernel:
     """
 
     def __init__(self, description: str, write: Callable[[], CpuMachine]) -> None:
-        facts = repr((description, host(), sys.platform, llvmlite.__version__)).encode()
+        facts = repr((description, processor.host(), sys.platform, llvmlite.__version__)).encode()
         self._key = hashlib.sha256(_source_digest(Path(__file__).parents[1]) + facts).hexdigest()[:32]
         code = disk.read(self._key)
         self.is_new = code is None
