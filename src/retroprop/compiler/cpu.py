@@ -304,6 +304,12 @@ class CpuMachine(Machine):
                 with self.when(spins.value > _SPINS_BEFORE_YIELDING):
                     self.give_way()
 
+    def call(self, address: Value, *arrays: Array) -> None:
+        """Calls a C function that takes pointers and returns nothing, as LAPACK's routines do."""
+        function = self._pure("ptr", f"inttoptr {_typed(address)} to ptr")
+        pointers = ", ".join(f"ptr {self._address(array, array.start)}" for array in arrays)
+        self._body.append(f"call void {function}({pointers})")
+
     def give_way(self) -> None:
         self._let("i32", f"call i32 {self.array('give_way', INDEX).handle}()")
 
