@@ -1,7 +1,6 @@
 """Ctrl-C keeps the work so far, and then stops the program."""
 
 import itertools
-import os
 import signal
 import threading
 
@@ -31,7 +30,7 @@ def press_after(monkeypatch):
         def advance(loop, epoch, halt, tick=None):
             # A new kernel's trial has a flag of its own, and runs at most two epochs.
             if (tick or type(halt) is not threading.Event) and next(counter) == calls:
-                os.kill(os.getpid(), signal.SIGINT)
+                signal.raise_signal(signal.SIGINT)
                 halt.wait(10)
             advance_to(loop, epoch, halt, tick)
 
@@ -51,7 +50,7 @@ def interrupted(call, *arguments, **options):
 @engines
 def test_train_keeps_the_weights_and_the_logs(engine, tmp_path):
     x, y = rows(SIZES, 100_000 if engine in ("kernel", "compiled") else 100)
-    press = threading.Timer(0.05, os.kill, (os.getpid(), signal.SIGINT))
+    press = threading.Timer(0.05, signal.raise_signal, [signal.SIGINT])
     options = {"callback": lambda run: press.ident or press.start(), "log_dir": tmp_path, **on(engine)}
     run = interrupted(rp.train, mlp(SIZES), x, y, epochs=10**9, **options)
     assert run.status == "interrupted"

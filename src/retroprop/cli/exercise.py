@@ -1,7 +1,6 @@
 """`retroprop exercise`."""
 
 import math
-import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,6 +10,7 @@ from typer import Argument, Option
 from retroprop.cli import options
 from retroprop.cli.problem import load_problem
 from retroprop.exercise import templates
+from retroprop.files import for_shell
 
 _Work = Annotated[Path, Argument(metavar="[FILE]", help="Your solved exercise, which is run as Python.")]
 _FILE = Path(templates.FILE_NAME)
@@ -34,7 +34,7 @@ def write(
         return
     path = templates.write(out, style, solved=solved)
     print(f"Wrote {path}. {'Try' if solved else 'Fill in its five parts, and then run'}:")
-    print(f"  retroprop exercise check {shlex.quote(str(path))}")
+    print(f"  retroprop exercise check {for_shell(path)}")
 
 
 @exercise.command()

@@ -1,11 +1,13 @@
 """`retroprop explain`."""
 
+import io
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from typer import Argument, Option
 
 from retroprop.cli.options import check_output, parse_layers, parse_list
+from retroprop.files import write_atomically
 
 _EXAMPLES = ("mazur", "4-3-3-2", "perceptron", "xor", "digits", "series")
 _IMAGES = (".png", ".svg", ".pdf")
@@ -83,12 +85,13 @@ def explain(
     inputs, targets, row = problem.with_own_rows(net, rows, own_x, own_y, row)
     lr = MAZUR_RATE if lr is None and example == "mazur" else lr
     worked = explanation.explain(net, inputs, targets, lr=lr, loss=loss, row=row, steps=steps)
-    if diagram:
-        worked.figure(worked.shown[0]).savefig(diagram)
     if markdown:
         print(worked.markdown(), end="")
     else:
         terminal.show(worked)
+    if diagram:
+        worked.figure(worked.shown[0]).savefig(image := io.BytesIO(), format=diagram.suffix[1:])
+        write_atomically(diagram, image.getvalue())
 
 
 def _parse_rows(text: str, option: str) -> list[Any]:

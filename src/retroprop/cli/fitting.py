@@ -85,12 +85,14 @@ def fit(
     held, rows = fit_and_score(model, inputs, targets, holdout, seed)
     saved = model.estimators_[0] if recipe == "default" and len(model.estimators_) == 1 else model
     saved.origin_ = origin
-    save(saved, out)
-    if recipe == "book":
-        fit_report.show_training(model, inputs, targets)
-    fit_report.show_scores(held)
-    if folder:
-        fit_report.draw(model, columns, inputs, targets, held, folder)
+    try:
+        if recipe == "book":
+            fit_report.show_training(model, inputs, targets)
+        fit_report.show_scores(held)
+        if folder:
+            fit_report.draw(model, columns, inputs, targets, held, folder)
+    finally:  # a closed pipe or Ctrl-C must not cost the model
+        save(saved, out)
     nets = "one net" if recipe == "book" else f"{sum(len(part.net_.members) for part in model.estimators_)} nets"
     print(f"\nSaved {out}: {nets}, trained on {rows:,} rows.")
 

@@ -36,7 +36,7 @@ def main() -> None:
     gc.set_threshold(200_000)
     atexit.register(gc.freeze)
     try:
-        app()
+        app(windows_expand_args=False)  # or `--missing ?` would become the names of files
     except (ValueError, OSError, MemoryError) as error:
         sys.exit(f"retroprop: error: {error}")
 

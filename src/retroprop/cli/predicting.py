@@ -7,6 +7,7 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 from retroprop.cli import options
+from retroprop.files import write_atomically
 
 
 def predict(
@@ -14,6 +15,7 @@ def predict(
     data: Annotated[str, Argument(metavar="[DATA]", help="A table, or - for standard input.")] = "-",
     probabilities: Annotated[bool, Option("--probabilities", help="Add a column for each class.")] = False,
     keep: Annotated[list[str] | None, Option(help="Copy this column, such as an id, to the output.")] = None,
+    out: Annotated[Path | None, Option(help="A file for the CSV, in place of standard output.")] = None,
     sheet: options.Sheet = None,
     decimal: options.Decimal = None,
     encoding: options.Encoding = None,
@@ -22,9 +24,12 @@ def predict(
     missing: options.Missing = None,
 ) -> None:
     """Write CSV with one prediction for each row of a table, which is read as the training table was."""
+    if out:
+        options.check_output(out, model, data)
+
     import pandas as pd
 
-    from retroprop.reports.spreadsheet import write_csv
+    from retroprop.reports.spreadsheet import csv_bytes, write_csv
     from retroprop.storage.saving import load
     from retroprop.tables.estimators.mixed import MixedModel
     from retroprop.tables.reading.files import Notation, read_table
@@ -53,7 +58,12 @@ def predict(
     kept = [find_column(table, name) for name in keep or ()]
     answers = fitted.answers(table if columns else table.drop(columns=kept).to_numpy(float))
     output = pd.DataFrame(_output_columns(answers, origin.get("targets"), probabilities), table.index)
-    write_csv(pd.concat([table[kept], output], axis=1), sys.stdout)
+    output = pd.concat([table[kept], output], axis=1)
+    if out:
+        write_atomically(out, csv_bytes(output))
+        print(f"Wrote {len(output):,} rows to {out}.")
+    else:
+        write_csv(output, sys.stdout)
 
 
 def _output_columns(answers: list[Any], targets: list[str] | None, probabilities: bool) -> dict[str, Any]:

@@ -114,14 +114,16 @@ def sweep(
         result, interrupted = run_sweep(), False
     except Interrupted as interruption:
         result, interrupted = interruption.result, True
-    _show(result, rated=target_loss is not None or ("accuracy" in result.table and not target))
-    if out and interrupted and out.exists():
-        print(f"The sweep was interrupted, so {out} stays as it was.")
-    elif out:
-        result.to_csv(out)
-    if result.log_dir:
-        result.plot_curves().savefig(result.log_dir / "curves.png")
-        print(f"The curves are in {result.log_dir}.")
+    try:
+        _show(result, rated=target_loss is not None or ("accuracy" in result.table and not target))
+        if result.log_dir:
+            result.plot_curves().savefig(result.log_dir / "curves.png")
+            print(f"The curves are in {result.log_dir}.")
+    finally:  # a closed pipe or Ctrl-C must not cost the table
+        if out and interrupted and out.exists():
+            print(f"The sweep was interrupted, so {out} stays as it was.")
+        elif out:
+            result.to_csv(out)
     if interrupted:
         raise typer.Exit(options.INTERRUPTED)
 

@@ -1,9 +1,10 @@
 """The file that a student fills in."""
 
 import re
-import shlex
 from importlib.resources import files
 from pathlib import Path
+
+from retroprop.files import for_shell
 
 STYLES = ("loops", "numpy", "torch")
 FILE_NAME = "backprop.py"
@@ -45,7 +46,7 @@ def template(style: str = "loops", *, solved: bool = False, name: str = FILE_NAM
     check_style(style)
     solution = files("retroprop.exercise.solutions").joinpath(f"with_{style}.py").read_text("utf-8")
     body = _PART.sub(r"\1\4" if solved else r'\1\2raise NotImplementedError("part \3")\n', solution)
-    in_docstring = shlex.quote(name).replace("\\", "\\\\").replace('"', '\\"')
+    in_docstring = for_shell(name).replace("\\", "\\\\").replace('"', '\\"')
     return _INTRODUCTION.format(task=_DONE if solved else _TO_DO, file=in_docstring) + body
 
 
