@@ -1,6 +1,5 @@
 """`retroprop book`."""
 
-import shlex
 from pathlib import Path
 from typing import Annotated
 
@@ -9,6 +8,7 @@ from typer import Argument, Option
 
 from retroprop.book.contents import EXPERIMENTS
 from retroprop.cli.options import INTERRUPTED, Device, Log, LogDir, parse_layers
+from retroprop.files import for_shell
 
 
 def book(
@@ -61,6 +61,6 @@ def book(
         if parts := summary(results):
             show(*parts)
     if log:
-        print(f"\nTo see the curves and figures: tensorboard --logdir {shlex.quote(str(log_dir))}")
+        print(f"\nTo see the curves and figures: tensorboard --logdir {for_shell(log_dir)}")
     if results[-1].interrupted:
         raise typer.Exit(INTERRUPTED)

@@ -47,6 +47,10 @@ class CpuMachine(Machine):
         self._declarations: set[str] = set()
         self._routines: dict[str, str] = {}
         self._labels, self._stack_bytes, self._workspace_bytes = 0, 0, {"own": 0, "shared": 0}
+        self._open(arguments)
+
+    def _open(self, arguments: Sequence[str]) -> None:
+        """Writes the kernel's first lines."""
         table = Array(self, "%arguments", INDEX)
         self._arguments = {name: table.load(place) for place, name in enumerate((*TEAM_ARGUMENTS, *arguments))}
         self._barriers_passed = self.zero(1, INDEX)

@@ -19,7 +19,7 @@ from retroprop.compiler import cache as disk
 from retroprop.compiler import processor
 from retroprop.compiler.cpu import CACHE_LINE, CpuMachine
 
-_llvm_lock = threading.Lock()  # LLVM's global context serves one thread at a time
+llvm_lock = threading.Lock()  # LLVM's global context serves one thread at a time
 
 
 def _target() -> Any:
@@ -59,7 +59,7 @@ class Kernel:
         code = disk.read(self._key)
         self.is_new = code is None
         text = write().module_text() if code is None else ""
-        with _llvm_lock:
+        with llvm_lock:
             self._code = code or _object_code(text)
             self._loader = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _target())
             self._loader.add_object_file(llvm.ObjectFileRef.from_data(self._code))
