@@ -90,13 +90,14 @@ def test_one_input_gives_the_curve_and_many_give_the_outputs():
 def test_any_module_is_animated_and_left_as_it_is():
     net = nn.Sequential(nn.Linear(2, 3), nn.BatchNorm1d(3), nn.Linear(3, 1))
     start = figures.decision_regions(net, *XOR).axes[0].images[0].get_array()
-    run = rp.train(net, *XOR, epochs=3, batch_size=4, method="autograd", record=["weights"])
+    run = rp.train(net, *XOR, epochs=3, batch_size=4, method="autograd", engine="eager", record=["weights"])
     before = flat(net)
     answers, _ = figures.animate(run, *XOR).show_frame(0).axes
     np.testing.assert_allclose(answers.images[0].get_array(), start)
     assert torch.equal(flat(net), before)
 
 
+@pytest.mark.filterwarnings("ignore:Training diverged")
 def test_a_run_that_diverged_is_animated_as_far_as_it_went(tmp_path):
     run = rp.train(mlp([2, 3, 1], activation="identity"), *XOR, lr=30.0, epochs=100, at=range(400), **RECORD)
     animation = figures.animate(run, *XOR, frames=3)
@@ -138,3 +139,10 @@ def test_a_sweeps_history_is_a_band_for_each_setting():
         ranked = losses.sort(0).values
         assert line.get_ydata().tolist() == ranked[5].tolist()
         assert set(band.get_paths()[0].vertices[:, 1]) == set(ranked[[1, 9]].flatten().tolist())
+
+
+def test_the_legend_counts_the_members_that_diverge():
+    options = {"activation": "identity", "lr": [0.01, 30.0], "epochs": 100, "record": ["loss"], "engine": "matrix"}
+    result = rp.sweep([2, 2, 1], *XOR, seeds=range(3), at=[0, 400], **options)
+    labels = [line.get_label() for line in figures.history(result.history).axes[0].lines]
+    assert labels == ["lr 0.01", "lr 30 (3 of 3 drop out)"]

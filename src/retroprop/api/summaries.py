@@ -46,7 +46,7 @@ def _net(network: Network) -> Iterator[Any]:
     for k, layer in enumerate(architecture.layers, 2):
         counts = (layer.outputs, layer.inputs * layer.outputs, layer.outputs * layer.has_bias)
         rows.append((str(k), layer.activation.name, *(f"{count:,}" for count in counts)))  # type: ignore[arg-type]
-    yield Sheet(("layer", "activation", "neurons", "weights", "thresholds"), rows, 3)
+    yield Sheet(("layer", "activation", "neurons", "incoming weights", "thresholds"), rows, 3)
     is_small = max(sizes) <= _WIDEST_DRAWN and len(sizes) <= _DEEPEST_DRAWN
     if is_small and not network.like.is_meta and network.read().isfinite().all():
         yield drawings.network(network.module)

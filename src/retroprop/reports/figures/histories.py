@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -11,6 +11,7 @@ from matplotlib.ticker import EngFormatter
 
 from retroprop.reports.figures.canvas import COLOURS, DASHES, Picture, array, blank, legend
 from retroprop.reports.figures.sweeps import setting_text
+from retroprop.training.records.history import History
 
 _QUANTILES = (0.1, 0.5, 0.9)
 _MOST_NAMES = 12
@@ -22,11 +23,11 @@ def history(result: Any, *names: str, title: str = "", ax: Axes | None = None) -
     """A panel for each named record, or for all of them, of a run, both ways of `rp.compare` or a sweep.
 
     A record of several numbers gives a curve for each. A sweep gives, for each of its settings, the members' median
-    in a band from the 10th to the 90th percentile. A member counts at the moments where its value is not NaN.
+    in a band from the 10th to the 90th percentile. A member drops out once it diverges, and the legend counts those.
     """
     groups = _groups(result)
-    recorded = groups[0][1]
-    if not recorded:
+    recorded = groups[0].history
+    if not (recorded and len(recorded.updates)):
         raise ValueError("nothing was recorded; train with record=['loss'], for example")
     names = names or tuple(recorded)
     if unknown := [name for name in names if name not in recorded]:
@@ -43,29 +44,33 @@ def history(result: Any, *names: str, title: str = "", ax: Axes | None = None) -
         axes = [figure.add_subplot(rows, columns, place + 1) for place in range(len(names))]
     for name, panel in zip(names, axes, strict=True):
         _draw_record(panel, name, groups)
-    is_sweep = groups[0][2] is not None
+    is_sweep = groups[0].members is not None
     title = title or "The median, and the 10th to 90th percentile" * is_sweep
     (axes[0].set_title if len(names) == 1 else figure.suptitle)(title, parse_math=False)
     return figure
 
 
-Group = tuple[str, Any, np.ndarray | None]  # a label, a history and, of a sweep's, the members that belong
+class _Group(NamedTuple):
+    label: str
+    history: History
+    members: list[int] | None = None  # of a sweep, those with one setting
 
 
-def _groups(result: Any) -> list[Group]:
+def _groups(result: Any) -> list[_Group]:
     if hasattr(result, "autograd"):
-        return [("delta rule", result.delta.history, None), ("autograd", result.autograd.history, None)]
-    if not hasattr(result, "history"):
+        return [_Group("delta rule", result.delta.history), _Group("autograd", result.autograd.history)]
+    if not isinstance(recorded := getattr(result, "history", result), History):
         raise ValueError(f"history draws what rp.train, rp.compare or rp.sweep returned, not {type(result).__name__}")
-    if not hasattr(result, "table"):
-        return [("", result.history, None)]
-    if not result.axes:
-        return [("", result.history, np.arange(len(result)))]
-    settings = result.table.groupby(result.axes, observed=True, sort=False, dropna=False)
-    return [(setting_text(result.axes, values), result.history, rows.index.to_numpy()) for values, rows in settings]
+    if recorded.members is None:
+        return [_Group("", recorded)]
+    members = recorded.members.sort_index()
+    if not (axes := [name for name in members if name not in ("seed", "replicate")]):
+        return [_Group("", recorded, list(members.index))]
+    settings = members.groupby(axes, observed=True, sort=False, dropna=False)
+    return [_Group(setting_text(axes, values), recorded, list(rows.index)) for values, rows in settings]
 
 
-def _draw_record(ax: Axes, name: str, groups: list[Group]) -> None:
+def _draw_record(ax: Axes, name: str, groups: list[_Group]) -> None:
     _, first, members = groups[0]
     shape = tuple(first[name].shape[1 if members is None else 2 :])
     count = math.prod(shape)
@@ -74,12 +79,14 @@ def _draw_record(ax: Axes, name: str, groups: list[Group]) -> None:
     entries = np.linspace(0, count - 1, min(count, _MOST_CURVES // len(groups))).round().astype(int)
     is_labelled, drawn = len(groups) * len(entries) <= _MOST_LABELS, []
     for g, (label, recorded, members) in enumerate(groups):
-        updates = np.asarray(recorded.updates)
+        updates = recorded.updates.numpy()
         if members is None:
             low, middle, high = None, array(recorded[name].reshape(len(updates), count)[:, entries]), None
         else:
-            values = recorded[name].reshape(-1, len(updates), count)[:, :, entries][members.tolist()]
+            values = recorded[name].reshape(-1, len(updates), count)[:, :, entries][members]
             low, middle, high = _quantiles(array(values))
+            if lost := int(values[:, -1].isnan().all(-1).sum()):
+                label = f"{label} ({lost:,} of {len(members):,} drop out)".strip()
         drawn.append(middle.ravel())
         for e, entry in enumerate(entries):
             place = f"[{', '.join(map(str, np.unravel_index(entry, shape)))}]" * (count > 1)
@@ -90,7 +97,7 @@ def _draw_record(ax: Axes, name: str, groups: list[Group]) -> None:
             ax.plot(updates, middle[:, e], color=colour, linestyle=dash, label=text, **style)
             if low is not None and high is not None:
                 ax.fill_between(updates, low[:, e], high[:, e], color=colour, alpha=0.15, linewidth=0)
-    scale_axes(ax, first.updates, np.concatenate(drawn))
+    scale_axes(ax, first.updates.tolist(), np.concatenate(drawn))
     ax.set_ylabel(name + f" ({len(entries)} of {count:,})" * (len(entries) < count), parse_math=False)
     if 0 < len(ax.get_legend_handles_labels()[0]) <= 2 * _MOST_LABELS:
         legend(ax, loc="best")
@@ -103,10 +110,10 @@ def _quantiles(values: np.ndarray) -> np.ndarray:
 
 
 def scale_axes(ax: Axes, updates: Sequence[int], values: np.ndarray | None = None) -> None:
-    """Logarithmic axes for moments that spread out as they go, and for positive values that span decades."""
+    """Logarithmic axes for moments that crowd at the start, and for positive values that span decades."""
     ax.set_xlabel("update")
     ax.set_xmargin(0.01)
-    if len(updates) > 2 and np.median(updates) < max(updates) / 8:
+    if len(updates) > 2 and np.median(updates) < max(updates) / 30:
         ax.set_xscale("symlog", linthresh=1, linscale=0.3)
     ax.xaxis.set_major_formatter(EngFormatter(sep=""))
     finite = np.empty(0) if values is None else values[np.isfinite(values)]

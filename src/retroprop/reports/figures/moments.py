@@ -22,16 +22,14 @@ class RecordedNets(Mapping[int, nn.Module]):
         self._net = copy_of(run.net)
         network = inspect(self._net)
         self._tensors = dict(zip([*network.parameters, *network.buffers], network.tensors, strict=True))
-        if not run.history or not all(name in run.history for name in network.parameters):
-            raise ValueError("this run did not record its weights; train with record=['loss', 'weights']")
-        if missing := [name for name in network.buffers if name not in run.history]:
-            raise ValueError(f"the net's answers depend on the buffer {missing[0]!r}, which the run did not record")
         self._history = run.history
+        if not len(run.history.updates) or not all(name in run.history for name in self._tensors):
+            raise ValueError("this run did not record its weights; train with record=['loss', 'weights']")
         weights = torch.cat([run.history[name].reshape(len(run.history.updates), -1) for name in network.parameters], 1)
         finite = weights.isfinite().all(1).tolist()  # a run that diverged ends with moments that have no picture
-        self._places = {int(update): place for place, update in enumerate(run.history.updates) if finite[place]}
+        self._places = {update: place for place, update in enumerate(run.history.updates.tolist()) if finite[place]}
         if not self._places:
-            raise ValueError("this run reached none of the moments that it was to record")
+            raise ValueError("this run had diverged at every moment that it recorded")
         self.weights = self.of(weights)  # [moments, weights]
 
     def of(self, record: torch.Tensor) -> np.ndarray:

@@ -34,7 +34,7 @@ class Neurons:
         counts = [min(size, _MOST_NEURONS) for size in sizes]
         pitch = _HEIGHT / max(*counts, 3)
         self.side = min(0.86 * pitch, 0.55 * _WIDTH / len(sizes))
-        columns = np.linspace(0.1 * _WIDTH, 0.9 * _WIDTH, len(sizes))
+        columns = np.linspace(0.12 * _WIDTH, 0.9 * _WIDTH, len(sizes))
         self.centres = [
             np.column_stack([np.full(count, column), pitch * ((count - 1) / 2 - np.arange(count))])
             for count, column in zip(counts, columns, strict=True)

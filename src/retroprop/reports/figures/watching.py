@@ -37,6 +37,7 @@ def animate(run: Run, x: Any, y: Any, *, frames: int = 40, title: str = "A net l
     nets, reading = RecordedNets(run), reading_of(run)
     updates, network = list(nets), inspect(run.net)
     view = _view_of(nets[updates[-1]], array(x), array(y), reading)
+    chosen = _chosen_updates(nets, view.probes, reading, frames)
     losses = {name: nets.of(run.history[name]) for name in ("loss", "validation_loss") if name in run.history}
     has_neurons = not network.obstacle and len(network.plain_architecture.sizes) <= _MOST_LAYERS
 
@@ -55,9 +56,13 @@ def animate(run: Run, x: Any, y: Any, *, frames: int = 40, title: str = "A net l
     if has_neurons:
         neurons = Neurons(figure.add_subplot(above[1]), run.net, view.probes, abs(nets.weights).max())
         key += neurons.key()
-    timelines = [_draw_weights(weights_ax, updates, nets.weights)]
+    timelines = [weights_ax]
+    _draw_weights(weights_ax, updates, nets.weights)
+    scale_axes(weights_ax, chosen)
     if losses:
-        timelines.append(_draw_losses(figure.add_subplot(below[0]), updates, losses))
+        timelines.append(losses_ax := figure.add_subplot(below[0]))
+        _draw_losses(losses_ax, updates, losses)
+        scale_axes(losses_ax, chosen, np.concatenate(list(losses.values())))
     figure.legend(handles=key, loc="outside lower center", ncols=8 if has_neurons else 5, **KEY)
 
     def draw(update: int) -> None:
@@ -70,10 +75,14 @@ def animate(run: Run, x: Any, y: Any, *, frames: int = 40, title: str = "A net l
         for ax in timelines:
             ax.axvline(update, color="black", linewidth=1)
 
-    probes = view.probes.reshape(-1, *view.probes.shape[2:])
-    answered = np.array([read(nets[update], probes, reading).ravel() for update in updates])
+    return Animation(figure, draw, chosen)
+
+
+def _chosen_updates(nets: RecordedNets, probes: np.ndarray, reading: Reading | None, count: int) -> list[int]:
+    updates, x = list(nets), probes.reshape(-1, *probes.shape[2:])
+    answered = np.array([read(nets[update], x, reading).ravel() for update in updates])
     states = np.hstack([_in_units_of_spread(answered), _WEIGHTS_SHARE * _in_units_of_spread(nets.weights)])
-    return Animation(figure, draw, [updates[place] for place in telling_moments(states, frames)])
+    return [updates[place] for place in telling_moments(states, count)]
 
 
 def _in_units_of_spread(states: np.ndarray) -> np.ndarray:
@@ -82,23 +91,19 @@ def _in_units_of_spread(states: np.ndarray) -> np.ndarray:
     return states / (np.linalg.norm(np.ptp(states, axis=0)) or 1)
 
 
-def _draw_losses(ax: Axes, updates: list[int], losses: dict[str, np.ndarray]) -> Axes:
+def _draw_losses(ax: Axes, updates: list[int], losses: dict[str, np.ndarray]) -> None:
     for (name, values), colour, dash in zip(losses.items(), COLOURS, DASHES, strict=False):
         ax.plot(updates, values, dash, color=colour, label="training" if name == "loss" else "validation")
     if "validation_loss" in losses:
         ax.legend(**KEY)
-    scale_axes(ax, updates, np.concatenate(list(losses.values())))
     ax.set(ylabel="loss")
-    return ax
 
 
-def _draw_weights(ax: Axes, updates: list[int], weights: np.ndarray) -> Axes:
+def _draw_weights(ax: Axes, updates: list[int], weights: np.ndarray) -> None:
     count = weights.shape[1]
     shown = np.linspace(0, count - 1, min(count, _MOST_WEIGHTS)).round().astype(int)
     ax.plot(updates, weights[:, shown], color=GREY, linewidth=0.7, alpha=0.7)
-    scale_axes(ax, updates)
     ax.set(ylabel="weights" if len(shown) == count else f"{len(shown)} of {count:,} weights")
-    return ax
 
 
 def _view_of(net: nn.Module, x: np.ndarray, y: np.ndarray, reading: Reading | None) -> "Plane | Curve | Outputs":
