@@ -10,8 +10,10 @@ import typer
 
 from retroprop.cli.book import book
 from retroprop.cli.checking import check
+from retroprop.cli.exercise import exercise
 from retroprop.cli.explanation import explain
 from retroprop.cli.fitting import fit
+from retroprop.cli.formula import formula
 from retroprop.cli.predicting import predict
 from retroprop.cli.sweeping import sweep
 
@@ -21,8 +23,9 @@ app = typer.Typer(
     add_completion=False,
     pretty_exceptions_enable=False,
 )
-for command in (book, explain, check, sweep, fit, predict):
+for command in (book, explain, check, sweep, fit, predict, formula):
     app.command()(command)
+app.add_typer(exercise)
 
 
 def main() -> None:
