@@ -3,9 +3,7 @@
 import io
 import sys
 import threading
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Mapping
 from functools import wraps
 from pathlib import Path
 from typing import Any, ParamSpec
@@ -29,7 +27,6 @@ DASHES = ("-", "--", "-.", ":")
 MARKERS = ("o", "s", "^", "D", "v", "P")
 
 _Options = ParamSpec("_Options")
-_on_screen = ContextVar("on_screen", default=True)
 
 
 class Picture(Figure):
@@ -55,7 +52,7 @@ class Picture(Figure):
 
 def pyplot_in_use() -> Any:
     """pyplot, if the program has imported it and may open a window from here. Otherwise None."""
-    may_show = _on_screen.get() and threading.current_thread() is threading.main_thread()
+    may_show = threading.current_thread() is threading.main_thread()
     return sys.modules.get("matplotlib.pyplot") if may_show else None
 
 
@@ -65,7 +62,10 @@ def pyplot_is_inline() -> bool:
 
 
 def for_pyplot(draw: Callable[_Options, Figure]) -> Callable[_Options, Figure]:
-    """Makes a public function, whose figure `plt.show()` shows. pyplot keeps such a figure until it is closed."""
+    """Makes a public function, whose figure `plt.show()` shows. pyplot keeps such a figure until it is closed.
+
+    So the library draws its own pictures with the plain functions, which it imports from their modules.
+    """
 
     @wraps(draw)
     def drawn(*arguments: _Options.args, **options: _Options.kwargs) -> Figure:
@@ -76,16 +76,6 @@ def for_pyplot(draw: Callable[_Options, Figure]) -> Callable[_Options, Figure]:
 
     drawn.__module__ = str(__package__)  # where pickle will look for it
     return drawn
-
-
-@contextmanager
-def off_screen() -> Iterator[None]:
-    """Keeps from pyplot the figures that the library draws for its own files."""
-    token = _on_screen.set(False)
-    try:
-        yield
-    finally:
-        _on_screen.reset(token)
 
 
 def blank(ax: Axes | None, width: float = 6.4, height: float = 4.0) -> tuple[Figure, Axes]:
