@@ -12,7 +12,10 @@ from torch import nn
 from torch.nn import functional
 
 import retroprop as rp
+from retroprop.backprop.feedback import draw_feedback
 from retroprop.compiler import layout
+from retroprop.layers.draws import SOURCE, Drawing, Draws
+from retroprop.networks.architecture import Architecture
 from retroprop.training.order import Orders
 from tests.support import flat
 
@@ -55,6 +58,7 @@ OPTIMIZERS = {
     ),
     "rprop": ({"optimizer": "rprop"}, torch.optim.Rprop),
 }
+_L1, _CLIP_NORM = 0.01, 0.1
 TOLERANCE = {torch.float32: 1e-4, torch.float64: 1e-11}  # as a share of a tensor's change, or of a loss
 
 
@@ -83,6 +87,11 @@ class Case:
     epochs: int = 2
     threads: int = 2
     registers: tuple = (32, 12)
+    feedback: str = "exact"
+    knob: str | None = None  # "rates", "l1" or "clip_norm"
+    own_tables: bool = False  # in a sweep
+    source: bool = False  # whether rows are drawn; the table then only says how many
+    own_rule: bool = False  # the delta rule again, written as a user's rule
 
     @cached_property
     def data(self):
@@ -97,6 +106,20 @@ class Case:
         weights, masks = uniform(count, self.rows) * (uniform(count, self.rows) > 0.3), uniform(count, self.rows) < 0.3
         weights[:, :2], masks[:, 0], masks[:, 1] = 1, True, False  # some weight on each side of a mask
         return {"training": table(self.rows), "rows": table(self.rows // 2 + 3), "weights": weights, "masks": masks}
+
+    def table(self, member):
+        x, y = self.data["training"]
+        return (x.roll(member, 0) * (1 - member / 100), y.roll(2 * member, 0)) if self.own_tables else (x, y)
+
+    def draw(self, rows):
+        x = torch.randn(rows, self.sizes[0], dtype=self.dtype) / 2
+        return x, (x[:, :1] + torch.rand(rows, self.sizes[-1], dtype=self.dtype)).sigmoid()
+
+    def given_rows(self):
+        if self.source:
+            return (self.draw,)
+        tables = [self.table(member) for member in range(self.members)]
+        return map(torch.stack, zip(*tables, strict=True)) if self.own_tables else self.data["training"]
 
     def inputs(self, uniform, rows):
         return 2 * uniform(rows, self.sizes[0]) - 1
@@ -120,6 +143,10 @@ class Case:
         options = {"lr": self.lr, "epochs": self.epochs, "batch_size": self.batch_size, "method": self.method}
         options |= {"engine": "kernel" if self.method == "delta" else "compiled", "loss": self.loss}
         options |= {"shuffle": self.order != "fixed", "shuffle_seed": self.seed} | OPTIMIZERS[self.optimizer][0]
+        options |= {"feedback": self.feedback, "learning_rule": _delta_rule if self.own_rule else None}
+        options |= {"steps_per_epoch": self.rows // self.batch_size} if self.source else {}
+        rates = {"lr": {"": self.lr, "layers.0": self.lr / 3}}
+        options |= {"rates": rates, "l1": {"l1": _L1}, "clip_norm": {"clip_norm": _CLIP_NORM}, None: {}}[self.knob]
         if self.members and self.order == "own":
             options["shuffle_seed"] = [self.seed + member for member in range(self.members)]
         if self.weighted:
@@ -139,7 +166,7 @@ class Case:
                 result = self.sweep(n_jobs=threads, **options)
                 table = result.table.filter(["loss", "validation_loss"])
                 return [Outcome(flat(result.net(k)), dict(table.loc[k])) for k in range(self.members)]
-            run = rp.train(self.net(), *self.data["training"], **options)
+            run = rp.train(self.net(), *self.given_rows(), **options)
         losses = {"loss": run.loss, "running": run.losses, "updates": run.updates}
         if self.validation:
             losses |= {"training curve": run.training_losses, "curve": run.validation_losses}
@@ -147,13 +174,18 @@ class Case:
 
     def sweep(self, **options):
         starts = [self.net(member) for member in range(self.members)]
-        return rp.sweep(starts[0], *self.data["training"], starts=starts, **options)
+        return rp.sweep(starts[0], *self.given_rows(), starts=starts, **options)
 
     def row_losses(self, net, x, y):
         *hidden, last = (layer for layer in net.modules() if isinstance(layer, nn.Linear))
-        for layer in hidden:
-            x = ACTIVATIONS[self.activation](layer(x))
-        terms = LOSSES[self.loss][1](s := last(x), y)
+        outputs = []
+        for layer in (*hidden, last):
+            s = layer(x if self.feedback == "exact" else x.detach())
+            for k, a in enumerate(outputs if self.feedback != "exact" else ()):
+                if layer is last if self.feedback == "direct" else a is x:
+                    s = s + (a - a.detach()) @ (layer.weight.sign() if self.feedback == "sign" else net.matrices[k]).T
+            outputs.append(x := ACTIVATIONS[self.activation](s))
+        terms = LOSSES[self.loss][1](s, y)
         if self.loss == "perceptron":  # it reports its mistakes
             terms = terms - terms.detach() + ((s > 0) != y)
         return terms.sum(1)
@@ -163,8 +195,16 @@ class Case:
 
     def by_torch(self, member):
         """In float64, from the same numbers. Of retroprop's training it takes only the order of the rows."""
-        net, (x, y) = self.net(member).double(), map(_widened, self.data["training"])
-        optimizer = OPTIMIZERS[self.optimizer][1]([p for p in net.parameters() if p.requires_grad], lr=self.lr)
+        net, (x, y), seed = self.net(member).double(), map(_widened, self.table(member)), self._seed(member)
+        shape = None if self.feedback == "exact" else Architecture.of(self.sizes)
+        drawn = draw_feedback(self.feedback, shape, np.array([seed]), torch.ones(1, dtype=self.dtype))
+        net.matrices = [matrix[0].double() for matrix in drawn]
+        trained = {name: part for name, part in net.named_parameters() if part.requires_grad}
+        slower = "layers.0." if self.knob == "rates" else "none"
+        groups = [
+            {"params": part, "lr": self.lr / (3 if name.startswith(slower) else 1)} for name, part in trained.items()
+        ]
+        optimizer = OPTIMIZERS[self.optimizer][1](groups, lr=self.lr)
         weights = self.data["weights"][member].double() if self.weighted else torch.ones(self.rows).double()
         held_out = self.data["masks"][member] & (self.validation == "masks")
         weights = weights / weights[~held_out].mean()
@@ -179,8 +219,15 @@ class Case:
                 rows = rows[~held_out[rows]]
                 if weights[rows].any():
                     optimizer.zero_grad()
+                    if self.source:
+                        noise = torch.tensor([seed, losses["updates"] + 1]).int().unbind()
+                        with Drawing(Draws(noise, len(rows), SOURCE)):
+                            x, y = (part.double().repeat(self.rows // len(rows), 1) for part in self.draw(len(rows)))
                     summed = (self.row_losses(net, x[rows], y[rows]) * weights[rows]).sum()
-                    (summed / len(rows)).backward()
+                    penalty = _L1 * sum(part.abs().sum() for part in trained.values()) if self.knob == "l1" else 0
+                    (summed / len(rows) + penalty).backward()
+                    if self.knob == "clip_norm":
+                        nn.utils.clip_grad_norm_(trained.values(), _CLIP_NORM)
                     optimizer.step()
                     total += summed.item()
                     losses["updates"] += 1
@@ -190,10 +237,13 @@ class Case:
             losses["curve"].append(mean_loss(held_out) if self.validation == "masks" else own_rows)
         return Outcome(flat(net), losses | {"loss": mean_loss(~held_out), "validation_loss": losses["curve"][-1]})
 
+    def _seed(self, member):
+        return self.seed + member * (self.order == "own")
+
     def _order(self, member, epoch):
-        if self.order == "fixed":
+        if self.order == "fixed" or self.source:
             return torch.arange(self.rows)
-        seeds = np.array([self.seed + member * (self.order == "own")])
+        seeds = np.array([self._seed(member)])
         return torch.from_numpy(Orders(seeds, self.rows)(range(epoch, epoch + 1))[0, 0]).long()
 
     def assert_right_on_any_number_of_threads(self):
@@ -214,7 +264,13 @@ class Case:
                 error = (found.weights[part] - wanted).abs().max()
                 assert error <= tolerance * change + rounding * (change > 0), f"member {member}, parameter {number}"
             for name, value in found.losses.items():
+                if self.source and name in ("loss", "training curve"):  # these are of a sample
+                    continue
                 np.testing.assert_allclose(value, expected.losses[name], tolerance, err_msg=f"member {member}, {name}")
+
+
+def _delta_rule(layers, y):
+    return [(layer.deltas.T @ layer.inputs, layer.deltas.sum(0)) for layer in layers]
 
 
 def _widened(table):

@@ -26,7 +26,7 @@ REGISTERS = [(16, 12), (32, 12), (64, 24)]
 REGIONS = {
     "tiny online": ([(1, 4), (2, 5), (1, 3)], (1, 1), (0, 0), {}),
     "wide online": ([(30, 90), (70, 150), (1, 9)], (1, 1), (0, 0), {}),
-    "deferred updates": ([(30, 90), (20, 150), (1, 9)], (1, 1), (0, 0), {"optimizer": "sgd"}),
+    "deferred updates": ([(30, 90), (20, 150), (1, 9)], (1, 1), (0, 0), {"optimizer": "sgd", "knob": "rates"}),
     "pairs of rows": ([(1, 40), (1, 40), (1, 5)], (2, 3), (0, 0), {}),
     "short batches": ([(1, 70), (1, 70), (1, 20), (1, 5)], (4, 15), (0, 0), {}),
     "batches": ([(1, 20), (1, 40), (1, 5)], (16, 100), (0, 0), {}),
@@ -43,7 +43,16 @@ REGIONS = {
     "anything": ([(1, 150), (1, 150), (1, 40)], (1, 300), (0, 2), {}),
     "one layer": ([(1, 300), (1, 9)], (1, 9), (0, 3), {"frozen": False}),
     "perceptron": ([(2, 30), (1, 1)], (1, 3), (0, 0), {"loss": "perceptron", "frozen": False, "epochs": 1}),
-    "deep": ([(3, 4)] * 34, (2, 9), (0, 0), {"activation": "tanh", "optimizer": "sgd", "dtype": torch.float64}),
+    "source online": ([(1, 90), (1, 40), (1, 5)], (1, 1), (0, 0), {"source": True}),
+    "source in batches": ([(1, 40), (1, 40), (1, 5)], (2, 70), (0, 2), {"source": True}),
+    "source in lanes": ([(1, 9), (1, 12), (1, 4)], (1, 3), (2, 70), {"source": True}),
+    "own rule": ([(1, 40), (1, 40), (1, 5)], (1, 20), (0, 20), {"own_rule": True}),
+    "deep": (
+        [(3, 4)] * 34,
+        (2, 9),
+        (0, 0),
+        {"activation": "tanh", "optimizer": "sgd", "dtype": torch.float64, "feedback": "exact"},
+    ),
 }
 OPTIONS = {
     "dtype": [torch.float32, torch.float64],
@@ -58,6 +67,9 @@ OPTIONS = {
     "validation": [None, "rows", "masks"],
     "threads": [2, 3, 4],
     "registers": REGISTERS,
+    "feedback": ["exact", "exact", "random", "direct", "sign"],
+    "knob": [None, None, "rates", "l1", "clip_norm"],
+    "own_tables": [False, True],
 }
 
 
@@ -73,6 +85,14 @@ def drawn_cases(region, round_):
 
 
 def allowed(case):
+    case = replace(case, own_tables=case.own_tables and case.members > 0 and not case.source)
+    if case.source or case.own_rule:
+        case = replace(case, weighted=False, validation=case.validation and "rows")
+    if case.source:
+        loss = case.loss if case.loss in ("huber", "binary_cross_entropy") else "squared"
+        case = replace(case, rows=case.rows - case.rows % case.batch_size, loss=loss)
+    if case.knob == "l1" or case.feedback == "sign":
+        case = replace(case, dtype=torch.float64)  # they take a weight's sign
     if case.validation == "masks" and not case.members:
         case = replace(case, validation="rows")
     if case.loss == "cross_entropy" and case.sizes[-1] == 1:
