@@ -11,6 +11,7 @@ from torch import Tensor
 from retroprop.backprop import delta
 from retroprop.networks.inspection import Network
 from retroprop.reports.events import EventFile, describe
+from retroprop.reports.record_board import RunRecords
 from retroprop.reports.tags import ParameterTags
 from retroprop.training.agreement import Gaps, sample_of, sampled_gradient
 from retroprop.training.measures import Scoring
@@ -48,6 +49,7 @@ class Board(Observer):
         self._points_logged, self._losses_logged, self._ended = 0, 0, False
         self._others_logged: set[tuple[str, int]] = set()
         self._scoring, self._tags = Scoring.of(problem), ParameterTags(trainer.network)
+        self._records = RunRecords(trainer, self._tags)
         trainer.run.log_dir = self.folder = folder
 
     def start(self) -> None:
@@ -127,11 +129,12 @@ class Board(Observer):
                 if (tag, epoch) not in self._others_logged and epoch <= run.epochs:
                     self._others_logged.add((tag, epoch))
                     file.scalars(epoch, {tag: value})
+        self._records.log(file, self._ended)
 
     def _log_point(self, file: EventFile) -> None:
         trainer, epoch = self.trainer, self.trainer.run.epochs
         scalars = trainer.measure(self._scoring) if self._scoring or self._ended or not epoch else {}
-        if not self._ended and epoch > trainer.first_epoch and not math.isnan(trainer.history[epoch - 1, 1]):
+        if not self._ended and epoch > trainer.first_epoch and not math.isnan(trainer.curves[epoch - 1, 1]):
             # The curves have these losses already.
             scalars = {tag: value for tag, value in scalars.items() if not tag.endswith("loss")}
         file.scalars(epoch, scalars | self._tags.singles("weights", trainer.network.parameters))

@@ -12,6 +12,7 @@ from tensorboard.compat.proto import attr_value_pb2, event_pb2, graph_pb2, summa
 from tensorboard.plugins.hparams import api_pb2, metadata, plugin_data_pb2
 from torch.utils.tensorboard import FileWriter, summary
 
+from retroprop.formulas.catalogue import name_of
 from retroprop.networks.architecture import sizes_text
 from retroprop.training.config import Config
 from retroprop.training.problem import Problem
@@ -20,7 +21,9 @@ _BUCKETS = 24
 _MOST_HISTOGRAM_VALUES = 8192
 # TensorBoard takes one schema for a whole log folder, so every run and sweep declares the same one.
 _TEXT_SETTINGS = ("method", "layers", "activation", "optimizer", "loss", "kind", "axes")
-_NUMBER_SETTINGS = ("lr", "momentum", "weight_decay", "batch_size", "epochs", "init_scale", "seed")
+_TEXT_SETTINGS += ("feedback", "learning_rule", "schedule", "by_layer")
+_CONFIG_NUMBERS = ("lr", "momentum", "weight_decay", "l1", "clip_norm", "epochs", "updates")
+_NUMBER_SETTINGS = (*_CONFIG_NUMBERS, "batch_size", "init_scale", "seed")
 _SHOWN_FIRST = ("layers", "lr", "method", "optimizer", "seed", "axes")
 _METRICS = ("loss", "validation_loss", "accuracy", "r2", "converged")
 
@@ -50,6 +53,7 @@ def _created(folder: Path) -> bool:
 def describe(problem: Problem, recipe: Config) -> dict[str, Any]:
     """A run's hyperparameters, under the schema's names."""
     architecture, module = problem.architecture, problem.module and problem.module.module
+    numbers = {name: getattr(recipe, name) for name in _CONFIG_NUMBERS}
     return {
         "method": recipe.method,
         "layers": sizes_text(architecture.sizes) if architecture else type(module).__name__,
@@ -57,7 +61,11 @@ def describe(problem: Problem, recipe: Config) -> dict[str, Any]:
         "optimizer": recipe.optimizer.name,
         "loss": recipe.loss.name,
         "batch_size": recipe.batch_rows(problem.rows),
-        **{name: getattr(recipe, name) for name in ("lr", "momentum", "weight_decay", "epochs")},
+        "feedback": recipe.feedback,
+        "learning_rule": recipe.learning_rule and name_of(recipe.learning_rule, "custom"),
+        "schedule": recipe.schedule and getattr(recipe.schedule, "shape", name_of(recipe.schedule, "custom")),
+        "by_layer": ", ".join(f"{name} {dict(v)}" for name, v in numbers.items() if isinstance(v, Mapping)) or None,
+        **numbers,
     }
 
 
@@ -99,9 +107,10 @@ class EventFile:
         image = {"encoded_image_string": png, "width": width, "height": height, "colorspace": 4}
         self._summary(step, [{"tag": tag, "image": image}])
 
-    def band(self, title: str, low: str, middle: str, high: str) -> None:
-        """Draws three scalars as a line in a band, on the Custom Scalars tab."""
-        self._writer.add_summary(summary.custom_scalars({"quantiles": {title: ["Margin", [middle, low, high]]}}), 0)
+    def bands(self, charts: Mapping[str, Sequence[str]]) -> None:
+        """By title, the tags of a band's low edge, middle and high edge. The Custom Scalars tab draws them."""
+        margins = {title: ["Margin", [middle, low, high]] for title, (low, middle, high) in charts.items()}
+        self._writer.add_summary(summary.custom_scalars({"quantiles": margins}), 0)
 
     def graph(self, problem: Problem) -> None:
         """A stack of dense layers is drawn layer by layer, and any other module as one node with its parameters."""

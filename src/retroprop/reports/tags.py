@@ -1,6 +1,6 @@
 """What a net's parameters are called in TensorBoard, and which are followed number by number."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -22,10 +22,7 @@ class ParameterTags:
         self._titles = {name: name for name in parameters}
         is_small = sum(part.numel() for part in parameters.values()) <= _MOST_SINGLE_WEIGHTS
         few = {name: part for name, part in parameters.items() if is_small or part.numel() <= _TOO_FEW_FOR_A_HISTOGRAM}
-        self._singles = {
-            name: [f"{name}[{', '.join(map(str, place))}]" if place else name for place in np.ndindex(*part.shape)]
-            for name, part in few.items()
-        }
+        self._singles = {name: entry_names(name, part.shape) for name, part in few.items()}
         if self._in_book_notation:
             self._name_as_the_book(network)
 
@@ -63,6 +60,14 @@ class ParameterTags:
         with np.errstate(over="ignore", invalid="ignore"):
             squares = {name: np.square(_array(tensor)).sum() for name, tensor in tensors.items()}
         return {f"{group}/{self._titles[name]}": float(np.sqrt(square)) for name, square in squares.items()}
+
+
+def entry_names(name: str, shape: Sequence[int]) -> list[str]:
+    """
+    >>> entry_names("loss", ()), entry_names("w", (1, 2))
+    (['loss'], ['w[0, 0]', 'w[0, 1]'])
+    """
+    return [f"{name}{list(place) or ''}" for place in np.ndindex(*shape)]
 
 
 def _array(tensor: Tensor) -> np.ndarray:

@@ -4,12 +4,16 @@ from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from retroprop.reports.events import EventFile
-from retroprop.reports.figures.canvas import answers, png
-from retroprop.reports.figures.moments import telling_moments
+from retroprop.reports.figures.canvas import answers, array, png
+from retroprop.reports.figures.moments import RecordedNets, telling_moments
+from retroprop.reports.figures.regions import Plane, reading_of
+from retroprop.reports.figures.watching import Curve
+from retroprop.training.run import Run
 
 _FRAMES = 10  # TensorBoard keeps no more images of one tag, unless it is told to
 _INCHES, _DPI = (4.2, 2.8), 75  # it fits a card, which would shrink a larger image by dropping pixels
@@ -42,3 +46,17 @@ class Film(NamedTuple):
         if legend := ax.get_legend():
             legend.remove()
         return figure
+
+
+def film_of(run: Run, x: Tensor, y: Tensor) -> Film:
+    """From the recorded weights: the regions of a net with two inputs, or the curve of a net with one."""
+    targets, reading = array(y).reshape(len(y), -1), reading_of(run)
+    if x.shape[1] == 1 and answers(run.net, x[:1]).size != 1:
+        raise ValueError("a curve is drawn for one output")
+    view = Plane(run.net, x, targets, reading) if x.shape[1] == 2 else Curve(array(x), targets, reading)
+
+    def draw(net: nn.Module, title: str, ax: Axes) -> None:
+        view.draw(ax, net)
+        ax.set_title(title)
+
+    return Film(draw, RecordedNets(run), x, "update")
