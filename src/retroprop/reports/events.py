@@ -20,8 +20,8 @@ from retroprop.training.problem import Problem
 _BUCKETS = 24
 _MOST_HISTOGRAM_VALUES = 8192
 # TensorBoard takes one schema for a whole log folder, so every run and sweep declares the same one.
-_TEXT_SETTINGS = ("method", "layers", "activation", "optimizer", "loss", "kind", "axes")
-_TEXT_SETTINGS += ("feedback", "learning_rule", "schedule", "by_layer")
+_TEXTS_OF_ANY_RUN = ("method", "layers", "activation", "optimizer", "loss", "kind")
+_TEXT_SETTINGS = (*_TEXTS_OF_ANY_RUN, "feedback", "learning_rule", "schedule", "by_layer", "axes")
 _CONFIG_NUMBERS = ("lr", "momentum", "weight_decay", "l1", "clip_norm", "epochs", "updates")
 _NUMBER_SETTINGS = (*_CONFIG_NUMBERS, "batch_size", "init_scale", "seed")
 _SHOWN_FIRST = ("layers", "lr", "method", "optimizer", "seed", "axes")
@@ -63,7 +63,7 @@ def describe(problem: Problem, recipe: Config) -> dict[str, Any]:
         "batch_size": recipe.batch_rows(problem.rows),
         "feedback": recipe.feedback,
         "learning_rule": recipe.learning_rule and name_of(recipe.learning_rule, "custom"),
-        "schedule": recipe.schedule and getattr(recipe.schedule, "shape", name_of(recipe.schedule, "custom")),
+        "schedule": recipe.schedule and name_of(recipe.schedule, getattr(recipe.schedule, "shape", "custom")),
         "by_layer": ", ".join(f"{name} {dict(v)}" for name, v in numbers.items() if isinstance(v, Mapping)) or None,
         **numbers,
     }
