@@ -76,7 +76,7 @@ def _plan(problem: Problem, schedule: Schedule) -> Plan:
         return results | {LOSS: found.loss, _STRAYS: _strays(problem, x, y).to(problem.dtype)}
 
     inputs = graphs.section("weights") | dict.fromkeys(NOISE, ((), torch.int32))
-    [rows] = row_counts(problem, problem.training)
+    [rows] = row_counts(problem, problem.rows)
     graphs.add("gradient", function, inputs, rows, False)
     plan = fitted_plan(problem, schedule, graphs.graphs, ("weights", "gradient"))
     if not _moved(plan):
