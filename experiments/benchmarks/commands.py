@@ -95,8 +95,24 @@ def drawn_table(draw, rows):
     return frame.assign(y=np.where(frame["a"] * frame["b"] + (frame["i"] == "p") > draw.normal(size=rows), "yes", "no"))
 
 
+def fit_command(options):
+    table = Table("retroprop fit on 1,000 rows, from the cache", "process", "seconds", "over the imports")
+    imports = "import torch, sklearn.neural_network"
+    with tempfile.TemporaryDirectory() as folder:
+        frame = drawn_table(np.random.default_rng(options.seed), 100 if options.quick else 1000)
+        frame.to_csv(f"{folder}/table.csv", index=False)
+        calls = {imports: partial(in_new_process, imports)}
+        fits = {"fit, classes": ["y"], "fit, numbers": ["a"], "fit --no-log, classes": ["y", "--no-log"]}
+        for name, words in list(fits.items())[: 1 if options.quick else None]:
+            calls[name] = partial(command, "fit", "table.csv", "--target", *words, cwd=folder)
+            calls[name]()
+        seconds = options.timer.best(calls)
+    for name, value in seconds.items():
+        table.row(name, value, ratio(value / seconds[imports], 2, at_most=True))
+
+
 def scale(options):
-    """The script trains one net, where `fit` trains fifteen."""
+    """The script trains one net, where `fit` trains an ensemble."""
     columns = ("fit, s", "fit, MB", "predict, s", "predict, MB", "accuracy on new rows")
     table, draw = Table("A CSV of 12 columns", "rows", "by", *columns), np.random.default_rng(options.seed)
     for rows in (300,) if options.quick else (1000, 100_000, 1_000_000):

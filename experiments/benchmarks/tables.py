@@ -11,17 +11,21 @@ from scipy.stats import gmean
 from sklearn import ensemble, neural_network
 from sklearn.compose import TransformedTargetRegressor, make_column_selector, make_column_transformer
 from sklearn.impute import SimpleImputer
+from sklearn.metrics import root_mean_squared_error
 from sklearn.model_selection import train_test_split
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import FunctionTransformer, OneHotEncoder, StandardScaler
 
 import retroprop as rp
+from experiments.benchmarks import made_tables
 from experiments.benchmarks.one_net import empty_cache
 from experiments.benchmarks.race import Table, ratio
 
 CLASSES = {"penguins": "species", "titanicsurvival": "survived", "cells": "class", "attrition": "Attrition"}
 CLASSES |= {"wa_churn": "churn", "fgl": "type"}
 NUMBERS = {"college": "Outstate", "carseats": "Sales", "mcycle": "accel", "ames": "Sale_Price", "computers": "price"}
+DECOYED = ("carseats", "fgl")
+MADE = (made_tables.friedman, made_tables.rules, made_tables.swing, made_tables.surface, made_tables.impedance)
 SPLITS, SPLITS_OF_A_SMALL_TABLE = 2, 8  # on up to 400 rows, one mistake moves the error a long way
 
 
@@ -51,22 +55,35 @@ def models(classes, x):
     return found
 
 
-def measure(frame, target, classes, seed):
-    """Each model's error on a held-out quarter, and its seconds to fit and predict.
+def problems(folder, seed):
+    """Each table's name, its frame, its target, and whether that holds classes."""
+    for name, target in (CLASSES | NUMBERS).items():
+        frame = pd.read_csv(Path(folder) / f"{name}.csv")
+        yield name, frame, target, name in CLASSES
+        if name in DECOYED:
+            yield f"{name} with decoys", made_tables.with_decoys(frame, target, 4, seed), target, name in CLASSES
+    for make in MADE:
+        frame = make(seed)
+        yield make.__name__, frame, "y", frame["y"].dtype == bool
 
-    No mistake counts as half of one, so that every ratio exists.
-    """
+
+def split(frame, target, classes, seed):
     y = frame[target].to_numpy(float) if not classes else pd.factorize(frame[target])[0]
-    x, test_x, y, test_y = train_test_split(
-        frame.drop(columns=target), y, random_state=seed, stratify=y if classes else None
-    )
+    return train_test_split(frame.drop(columns=target), y, random_state=seed, stratify=y if classes else None)
+
+
+def error_of(answers, truth, classes):
+    """No mistake counts as half of one, so that every ratio exists."""
+    return max(np.sum(answers != truth), 0.5) / len(truth) if classes else root_mean_squared_error(truth, answers)
+
+
+def measure(frame, target, classes, seed):
+    """Each model's error on a held-out quarter, and its seconds to fit and predict."""
+    x, test_x, y, test_y = split(frame, target, classes, seed)
     for name, model in models(classes, x).items():
         started = time.perf_counter()
         with warnings.catch_warnings(action="ignore"):
-            answers = model.fit(x, y).predict(test_x)
-        error = (
-            max(np.sum(answers != test_y), 0.5) / len(test_y) if classes else np.sqrt(np.mean((answers - test_y) ** 2))
-        )
+            error = error_of(model.fit(x, y).predict(test_x), test_y, classes)
         yield {"model": name, "seed": seed, "error": error, "seconds": time.perf_counter() - started}
 
 
@@ -76,10 +93,9 @@ def tables(options):
     rows = []
     with empty_cache():
         for seed in range(options.seed, options.seed + SPLITS_OF_A_SMALL_TABLE):
-            for name, target in (CLASSES | NUMBERS).items():
-                frame = pd.read_csv(Path(options.tables) / f"{name}.csv")
+            for name, frame, target, classes in problems(options.tables, seed):
                 if seed < options.seed + SPLITS or len(frame) <= 400:
-                    rows += [row | {"table": name} for row in measure(frame, target, name in CLASSES, seed)]
+                    rows += [row | {"table": name} for row in measure(frame, target, classes, seed)]
     results = pd.DataFrame(rows)
     errors = results.pivot_table("error", "table", "model", sort=False)
     seconds = results.pivot_table("seconds", "seed", "model", "sum", sort=False).iloc[:SPLITS]

@@ -75,7 +75,7 @@ def _plain(value: Any) -> Any:
     if isinstance(value, np.random.RandomState):
         return None
     value = value.tolist() if hasattr(value, "tolist") else value
-    if isinstance(value, list | tuple | range):
+    if isinstance(value, list | tuple | range | set | frozenset):
         return [_plain(item) for item in value]
     if not isinstance(value, str | int | float | None):
         raise ValueError(f"a saved file holds text and numbers, and cannot hold {value!r}")

@@ -1,14 +1,13 @@
 """Trains a few candidate settings on the folds of a table, as one population, and blends the best."""
 
 from dataclasses import dataclass, replace
-from functools import cache, partial
+from functools import cache, cached_property, partial
 from typing import Any
 
 import numpy as np
 import pandas as pd
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from retroprop.api.sweep_options import make_grid
 from retroprop.api.sweep_result import SweepResult
@@ -18,12 +17,13 @@ from retroprop.networks.architecture import Architecture
 from retroprop.networks.building import build
 from retroprop.networks.ensemble import Ensemble
 from retroprop.networks.inspection import inspect
-from retroprop.networks.mlp import Layered
+from retroprop.networks.mlp import MLP, Layered
 from retroprop.tables.estimators.candidates import Candidate
 from retroprop.tables.estimators.coding import Targets
+from retroprop.tables.estimators.gates import Gated, SeededFactory
 from retroprop.tables.estimators.preparation import Parsed
-from retroprop.training.problem import Problem
-from retroprop.training.sweeps.grid import Grid, Setting
+from retroprop.tables.estimators.widths import first_of, padded_width, rewired, with_inputs
+from retroprop.training.sweeps.grid import Grid, Origin
 
 _BLENDING_ROUNDS = 10
 _MOST_BLENDING_VALUES = 2**18
@@ -39,6 +39,7 @@ class Contest:
     candidates: list[Candidate]
     members: int
     validates: bool
+    batch_sizes: list[int | None]  # one for each candidate
     seed: int
     like: Tensor
     options: dict[str, Any]
@@ -67,29 +68,53 @@ class Contest:
         fold[shuffled[np.argsort(self.targets.strata[shuffled], kind="stable")]] = np.arange(rows) % folds
         return fold == np.arange(self.members)[:, None] % folds
 
+    @cached_property
+    def _spare_rows(self) -> int:
+        """Rows of no weight fill the last batch, since a gated net is compiled for each size of batch."""
+        gated = (size for size, candidate in zip(self.batch_sizes, self.candidates, strict=True) if candidate.gates)
+        rows, size = len(self.targets.values), next(gated, None) or 1
+        return -rows % size if size < 2 * rows else 0
+
+    def _filled(self, table: np.ndarray, mode: Any = "constant") -> np.ndarray:
+        return np.pad(table, [(0, self._spare_rows)] + [(0, 0)] * (table.ndim - 1), mode)
+
     def _grid(self, masks: np.ndarray | None) -> Grid:
-        own: dict[str, Any] = {"starts": None, "row_weights": self.weights, "validation_masks": masks}
-        own["seeds"] = self.seed * self.members + np.arange(self.members)
-        inputs, y = cache(self._inputs), torch.from_numpy(self.targets.values).to(self.like)
-        problems: dict[tuple, Problem] = {}
-        settings: list[Setting] = []
-        for candidate in self.candidates:
+        rows = len(self.targets.values)
+        weights = np.ones(rows) if self.weights is None and self._spare_rows else self.weights
+        own: dict[str, Any] = {"starts": None, "seeds": self.seed * self.members + np.arange(self.members)}
+        own["row_weights"] = None if weights is None else self._filled(weights)
+        own["validation_masks"] = None if masks is None else self._filled(masks.T).T
+        inputs, y = cache(self._inputs), torch.from_numpy(self._filled(self.targets.values, "edge")).to(self.like)
+        settings = []
+        for candidate, batch_size in zip(self.candidates, self.batch_sizes, strict=True):
             x = inputs(candidate.ramps)
             sizes = [x.shape[1], *candidate.hidden_layers, y.shape[1]]
-            shape = Architecture.of(sizes, candidate.activation, self.targets.output)
-            options = self.options | candidate.recipe() | {"loss": self.targets.loss, "shuffle_seed": self.seed}
-            grid = make_grid([Shape(shape)], (x, y, None), self.like, own, None, candidate.init_scale, options)
+            plain = Shape(Architecture.of(sizes, candidate.activation, self.targets.output))
+            options = self.options | candidate.recipe() | {"batch_size": batch_size}
+            options |= {"loss": self.targets.loss, "shuffle_seed": self.seed}
+            shape, scale = plain, candidate.init_scale
+            if candidate.gates:
+                shape, scale, options["l1"] = self._gated(sizes, candidate), 1.0, candidate.gates.l1(rows)
+            grid = make_grid([shape], (x, y, None), self.like, own, None, scale, options)
             [setting] = grid.settings
-            problem = problems.setdefault((candidate.ramps, shape, setting.config.rule), setting.problem)
-            settings.append(setting._replace(problem=problem))
+            labels = dict(zip(("layers", "activation"), plain.labels, strict=True), init_scale=candidate.init_scale)
+            settings.append(setting._replace(labels={"candidate": candidate.name} | setting.labels | labels))
         return replace(grid, settings=settings, scored=False)
 
     def _inputs(self, ramps: bool) -> Tensor:
-        """Padded with zeros to one of a few widths, so that most tables find their kernel already compiled."""
-        width = self.parsed.encoding.width_with(ramps)
-        step = max(32, 1 << max(width.bit_length() - 2, 0))
-        dtype = str(self.like.dtype).removeprefix("torch.")
-        return torch.from_numpy(self.parsed.inputs(dtype, ramps, padding=-width % step)).to(self.like)
+        width, dtype = self.parsed.encoding.width_with(ramps), str(self.like.dtype).removeprefix("torch.")
+        padding = (self._spare_rows, padded_width(width) - width)
+        return torch.from_numpy(self.parsed.inputs(dtype, ramps, padding)).to(self.like)
+
+    def _gated(self, sizes: list[int], candidate: Candidate) -> Shape:
+        assert candidate.gates
+        encoding = self.parsed.encoding
+        owners = np.pad(encoding.owners, (0, sizes[0] - encoding.width))
+        scales = np.where(np.arange(sizes[0]) < encoding.plain_width, 1.0, candidate.gates.ramp_scale)
+        options: dict[str, Any] = {"activation": candidate.activation, "output": self.targets.output}
+        options |= {"init_scale": candidate.init_scale, "dtype": self.like.dtype, "device": self.like.device}
+        factory = SeededFactory(partial(_gated_net, sizes, options, owners, scales))
+        return Shape(None, Origin(factory=factory), inspect(factory(0)))
 
     def _blend(self, result: SweepResult, grid: Grid, masks: np.ndarray, sound: np.ndarray) -> np.ndarray:
         """Picks candidates, with repeats, that most lower the held-out loss (Caruana and others 2004)."""
@@ -111,12 +136,15 @@ class Contest:
         return counts
 
     def _widened(self, net: Any, candidate: Candidate, width: int) -> Layered:
-        """The same net without its padding, and with weights of 0 on any ramps that it did not see."""
-        architecture, used = inspect(net).plain_architecture, self.parsed.encoding.width_with(candidate.ramps)
-        first, *rest = (parameter.detach() for parameter in net.parameters())
-        first = functional.pad(first[:, :used], (0, width - used))
-        layers = (replace(architecture.layers[0], inputs=width), *architecture.layers[1:])
-        return build(Architecture(layers), torch.cat([part.flatten() for part in (first, *rest)]), net.seed)
+        """The same net without its gates and padding, and with weights of 0 on any ramps that it did not see."""
+        net = net.folded() if candidate.gates else net
+        network, used = inspect(net), self.parsed.encoding.width_with(candidate.ramps)
+        weights = rewired(network.plain_architecture, network.read(), first_of(used, width))
+        return build(with_inputs(network.plain_architecture, width), weights, net.seed)
+
+
+def _gated_net(sizes: list[int], options: dict[str, Any], owners: np.ndarray, scales: np.ndarray, seed: int) -> Gated:
+    return Gated(MLP(sizes, seed=seed, **options), owners, scales)
 
 
 def _error(answers: np.ndarray, y: np.ndarray, weights: np.ndarray | None) -> float:

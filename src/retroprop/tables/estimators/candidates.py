@@ -2,44 +2,59 @@
 
 from typing import Any, NamedTuple
 
+from retroprop.compiler.layout import ceil_div
 from retroprop.formulas.activations import Activation
 from retroprop.formulas.updates import UpdateRule, adam
+from retroprop.tables.estimators.gates import Gates
 from retroprop.training.config import find_optimizer
 
 FEWEST_ROWS_TO_VALIDATE = 40
 
 
 class Candidate(NamedTuple):
-    ramps: bool
+    name: str
     lr: float | None
     weight_decay: float
+    activation: str | Activation
+    init_scale: float
+    ramps: bool = False
+    gates: Gates | None = None
+    batch_share: float = 1.0  # of the automatic batch size
     optimizer: str | UpdateRule = adam((0.9, 0.99), decoupled=True)
-    activation: str | Activation = "silu"
     hidden_layers: tuple[int, ...] = (64, 64)
-    init_scale: float = 0.5
 
     def recipe(self) -> dict[str, Any]:
         return {"optimizer": self.optimizer, "lr": self.lr, "weight_decay": self.weight_decay}
 
 
 CANDIDATES = (
-    Candidate(False, 0.01, 0.1),  # smooth relations
-    Candidate(True, 0.01, 0.5),  # noisy ones
-    Candidate(True, 0.005, 0.03, init_scale=1.0),  # sharp ones
+    Candidate("gated", 0.02, 0.03, "relu", 0.5, ramps=True, gates=Gates(0.02, 0.005, 0.3)),
+    Candidate("sparse", 0.02, 0.01, "relu", 0.5, ramps=True, gates=Gates(0.04, 0.02, 0.5)),
+    Candidate("smooth", 0.01, 0.03, "silu", 1.0, batch_share=0.5),
 )
 # With too few rows to choose by, and for rows that come a few at a time.
-LONE_CANDIDATE = Candidate(False, 0.01, 0.01)
+LONE_CANDIDATE = Candidate("lone", 0.01, 0.01, "silu", 0.5)
 
 
-def overridden(candidates: tuple[Candidate, ...], chosen: dict[str, Any]) -> list[Candidate]:
-    """The candidates with the user's own choices in place of theirs."""
+def overridden(candidates: tuple[Candidate, ...], chosen: dict[str, Any], full_batch: bool = False) -> list[Candidate]:
+    """The candidates with the user's own choices in place of theirs, and without any that then repeat."""
     chosen = {name: value for name, value in chosen.items() if value is not None}
     if "hidden_layers" in chosen:
         layers = chosen["hidden_layers"]
         chosen["hidden_layers"] = tuple(layers) if hasattr(layers, "__iter__") else (layers,)
     if "optimizer" in chosen:  # the candidates' rates and decays suit their own optimiser only
         chosen = {"lr": None, "weight_decay": 0.0} | chosen | {"optimizer": find_optimizer(chosen["optimizer"])}
-    return list(dict.fromkeys(candidate._replace(**chosen) for candidate in candidates))
+    if "optimizer" in chosen or full_batch:  # and the gates need its many small steps
+        chosen["gates"] = None
+    distinct: dict[tuple, Candidate] = {}
+    for candidate in (candidate._replace(**chosen) for candidate in candidates):
+        distinct.setdefault(candidate[1:], candidate)
+    return list(distinct.values())
+
+
+def automatic_members(rows: int) -> int:
+    """More folds leave each net more rows to learn from, which matters most where there are few."""
+    return 8 if FEWEST_ROWS_TO_VALIDATE <= rows <= 10_000 else 5
 
 
 def automatic_batch_size(rows: int) -> int:
@@ -47,6 +62,5 @@ def automatic_batch_size(rows: int) -> int:
 
 
 def automatic_epochs(rows: int, batch_rows: int) -> int:
-    """About 3,000 updates for a small table, 25 epochs for a middling one, and 4 for a very large one."""
-    batches = -(-rows // batch_rows)
-    return max(min(300, 3000 // batches), min(25, 1_000_000 // rows), 4)
+    """About 1,500 updates for a small table, 20 epochs for a middling one, and 4 for a very large one."""
+    return max(min(500, 1500 // ceil_div(rows, batch_rows)), min(20, 1_000_000 // rows), 4)

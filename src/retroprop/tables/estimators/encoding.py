@@ -1,15 +1,17 @@
 """From a table's numbers and category codes to a net's inputs, fitted on the training rows alone."""
 
-from dataclasses import dataclass, replace
+from collections.abc import Hashable, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import accumulate, pairwise
-from typing import Any
 
 import numpy as np
 
+from retroprop.tables.reading.novelty import number_ranges
+
 _SOFT_LIMIT = 3.0  # in spreads: an outlier is bent toward this, so that it cannot swamp a layer
-_BINS = 8
-_MOST_RAMPS = 400
+_BINS = 32
+_MOST_RAMPS = 128
 _FITTED_ROWS = 100_000
 
 
@@ -35,6 +37,7 @@ class Encoding:
     flagged: list[int]  # the numbers that were missing in some training row
     level_counts: list[int]
     edges: list[list[float]]  # of each number's bins
+    ranges: list[list[float]] = field(default_factory=list)  # the numbers' lowest values, and their highest
 
     @classmethod
     def fit(cls, numbers: np.ndarray, level_counts: list[int], weights: np.ndarray | None = None) -> "Encoding":
@@ -54,27 +57,45 @@ class Encoding:
             # The quartiles ignore outliers; where they nearly meet, the outliers are all there is to see.
             spreads.append(float(high - low if high - low > 1e-6 * deviation else 2 * deviation))
             edges.append(np.unique(cuts).tolist() if len(set(cuts)) > 2 else [])
-        return cls(centres, spreads, np.flatnonzero(np.isnan(numbers).any(0)).tolist(), level_counts, edges)
+        flagged = np.flatnonzero(np.isnan(numbers).any(0)).tolist()
+        return cls(centres, spreads, flagged, level_counts, edges, number_ranges(numbers))
 
-    @property
+    @cached_property
     def plain_width(self) -> int:
         return len(self.centres) + len(self.flagged) + sum(self.level_counts)
 
-    @property
+    @cached_property
     def width(self) -> int:
         return self.plain_width + sum(len(cuts) - 1 for cuts in self.edges if cuts)
 
     def width_with(self, ramps: bool) -> int:
         return self.width if ramps else self.plain_width
 
-    def transform(self, numbers: np.ndarray, codes: np.ndarray, dtype: Any, ramps: bool = True) -> np.ndarray:
-        width = self.width_with(ramps)
-        inputs = np.zeros((len(numbers), width), dtype)
+    def input_keys(self, numbers: Sequence[Hashable], categories: Sequence[Hashable]) -> list[tuple]:
+        """For each input: the name of its number or category, and which of that column's inputs it is."""
+        keys: list[tuple] = [(name, "value") for name in numbers] + [(numbers[k], "missing") for k in self.flagged]
+        keys += [(name, k) for name, count in zip(categories, self.level_counts, strict=True) for k in range(count)]
+        return keys + [(name, ends) for name, cuts in zip(numbers, self.edges, strict=True) for ends in pairwise(cuts)]
+
+    @property
+    def owners(self) -> np.ndarray:
+        """The column of each input. The numbers are counted first."""
+        columns, count = range(len(self.centres) + len(self.level_counts)), len(self.centres)
+        return np.array([column for column, _ in self.input_keys(columns[:count], columns[count:])])
+
+    def transform(self, numbers: np.ndarray, codes: np.ndarray, inputs: np.ndarray, ramps: bool = True) -> None:
+        """Fills the first columns of `inputs`, which holds zeros."""
+        width, (centres, spreads) = self.width_with(ramps), self._scales
         if (missing := np.isnan(numbers)).any():
-            numbers = np.where(missing, self.centres, numbers)
-            inputs[:, len(self.centres) : len(self.centres) + len(self.flagged)] = missing[:, self.flagged]
-        scaled = ((numbers - self.centres) / self.spreads).clip(-1e100, 1e100)  # so that its square is finite
-        np.divide(scaled, np.sqrt(1 + scaled * scaled * _SOFT_LIMIT**-2), out=inputs[:, : len(self.centres)])
+            numbers = np.where(missing, centres, numbers)
+            inputs[:, len(centres) : len(centres) + len(self.flagged)] = missing[:, self.flagged]
+        scaled = numbers - centres
+        scaled /= spreads
+        scaled.clip(-1e100, 1e100, out=scaled)  # so that its square is finite
+        root = scaled * scaled
+        root *= _SOFT_LIMIT**-2
+        root += 1
+        np.divide(scaled, np.sqrt(root, out=root), out=inputs[:, : len(centres)])
         starts = accumulate(self.level_counts, initial=len(self.centres) + len(self.flagged))
         for start, column in zip(starts, codes.T, strict=False):
             known = np.flatnonzero(column >= 0)  # an unseen level raises no flag
@@ -84,11 +105,18 @@ class Encoding:
             risen = numbers.take(columns, 1)
             risen -= low
             risen /= high - low
-            np.subtract(risen.clip(0, 1, out=risen), 0.5, out=inputs[:, self.plain_width :])
-        return inputs
+            np.subtract(risen.clip(0, 1, out=risen), 0.5, out=inputs[:, self.plain_width : width])
 
     def without_ramps(self) -> "Encoding":
         return replace(self, edges=[[] for _ in self.edges])
+
+    @cached_property
+    def range_array(self) -> np.ndarray:
+        return np.array(self.ranges)
+
+    @cached_property
+    def _scales(self) -> tuple[np.ndarray, np.ndarray]:
+        return np.array(self.centres), np.array(self.spreads)
 
     @cached_property
     def _bins(self) -> list[np.ndarray]:

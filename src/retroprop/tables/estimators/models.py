@@ -1,6 +1,7 @@
 """scikit-learn estimators that take raw tables."""
 
 import copy
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Hashable, Sequence
 from pathlib import Path
@@ -9,9 +10,10 @@ from typing import Any, Self
 import numpy as np
 import pandas as pd
 import torch
+from pandas.api.types import is_list_like
+from scipy.sparse import issparse
 from sklearn.base import BaseEstimator, ClassifierMixin, MultiOutputMixin, RegressorMixin
 from sklearn.utils import Tags, check_random_state
-from sklearn.utils.class_weight import compute_sample_weight
 from sklearn.utils.validation import check_consistent_length, check_is_fitted, validate_data
 
 from retroprop.formulas.activations import Activation
@@ -22,9 +24,11 @@ from retroprop.tables.estimators import candidates
 from retroprop.tables.estimators.answering import ensemble_outputs
 from retroprop.tables.estimators.blend import Contest
 from retroprop.tables.estimators.coding import ClassCoding, Coding, NumberCoding, checked_targets
-from retroprop.tables.estimators.preparation import Preparation, Table
-from retroprop.tables.estimators.stream import Stream
+from retroprop.tables.estimators.preparation import Parsed, Preparation, Table
+from retroprop.tables.estimators.stream import STREAM_BATCH_ROWS, Stream
+from retroprop.tables.reading import limits
 from retroprop.tables.reading.cells import masked_as_missing
+from retroprop.tables.reading.novelty import warn_of_novelty
 from retroprop.training.config import check_count, find_optimizer
 from retroprop.training.data import checked_row_weights
 
@@ -46,7 +50,7 @@ class _Estimator(MultiOutputMixin, BaseEstimator, ABC):
         weight_decay: float | None = None,
         epochs: int | None = None,
         batch_size: int | str | None = "auto",
-        members: int = 5,
+        members: int | None = None,
         early_stopping: bool = True,
         categorical: Sequence[Hashable] = (),
         ignore: Sequence[Hashable] = (),
@@ -67,64 +71,72 @@ class _Estimator(MultiOutputMixin, BaseEstimator, ABC):
     @abstractmethod
     def _coding(self, y: np.ndarray, weights: np.ndarray | None) -> Coding: ...
 
+    def _weights(self, y: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
+        return weights
+
     def fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
-        """Trains on a frame or an array X. A fit that fails leaves the estimator as it was."""
+        """Trains on a frame, an array or a sparse matrix X. A fit that fails leaves the estimator as it was."""
         fresh = copy.copy(self)
-        fresh.__dict__.pop("stream_", None)
+        for stale in ("stream_", "origin_"):
+            fresh.__dict__.pop(stale, None)
         table, y, weights = fresh._rows(X, y, sample_weight, reset=True)
         fresh.coding_ = fresh._coding(y, weights)
+        weights = fresh._weights(y, weights)
+        if weights is not None and not weights.any():
+            raise ValueError("every row has a weight of 0, which leaves no row to learn from")
         fresh._search(*_without_idle_rows(table, y, weights))
         self.__dict__ = fresh.__dict__
         return self
 
     def _search(self, table: Table, y: np.ndarray, weights: np.ndarray | None) -> None:
-        check_count("members", self.members)
+        check_count("members", self.members, optional=True)
         self.preparation_, parsed = Preparation.fit_transform(table, weights, *self._column_choices())
         validates = self.early_stopping and len(y) >= candidates.FEWEST_ROWS_TO_VALIDATE
         chosen = self._candidates(candidates.CANDIDATES if validates else (candidates.LONE_CANDIDATE,))
         optimizer = find_optimizer(chosen[0].optimizer)
-        batch_size: Any = self.batch_size
-        if batch_size == "auto":
-            batch_size = None if optimizer.full_batch else candidates.automatic_batch_size(len(y))
-        full_batch = batch_size in (None, "full")
-        check_count("batch_size", None if full_batch else batch_size, optional=True)
-        epochs = (
-            self.epochs
-            if self.epochs is not None
-            else candidates.automatic_epochs(len(y), len(y) if full_batch else batch_size)
-        )
+        batch_size = self._batch_size(None if optimizer.full_batch else candidates.automatic_batch_size(len(y)))
+        shares = [candidate.batch_share if self.batch_size == "auto" else 1 for candidate in chosen]
+        batch_sizes = [batch_size and int(batch_size * share) for share in shares]
+        epochs = candidates.automatic_epochs(len(y), batch_size or len(y)) if self.epochs is None else self.epochs
         check_count("epochs", epochs)
-        options = {"method": self.method, "epochs": epochs, "batch_size": batch_size}
+        options: dict[str, Any] = {"method": self.method, "epochs": epochs}
         options |= {"schedule": "cosine"} if "schedule" in optimizer.reads else {}
         options |= {"patience": max(10, epochs // 2)} if validates else {}
         # Without the noise of batches or folds, a fit is a function of its rows, and float64 keeps it so.
-        exact = not validates and (full_batch or batch_size >= len(y))
+        exact = not validates and (batch_size is None or batch_size >= len(y))
         like = torch.empty(0, dtype=torch.float64 if exact else torch.float32, device=checked_device(self.device))
-        targets = self.coding_.encode(y)
-        contest = Contest(parsed, targets, weights, chosen, self.members, validates, self._seed(), like, options)
+        targets, members = self.coding_.encode(y), self.members or candidates.automatic_members(len(y))
+        contest = Contest(
+            parsed, targets, weights, chosen, members, validates, batch_sizes, self._seed(), like, options
+        )
         self.net_, self.members_ = contest.run(self.n_jobs, self.log_dir, self.progress)
         if not (self.members_["ramps"] & (self.members_["share"] > 0)).any():
             self.preparation_ = self.preparation_.without_ramps()
 
-    def _learn_more(self, X: Any, y: Any, sample_weight: Any) -> Self:
-        fitted = hasattr(self, "net_")
-        table, y, weights = self._rows(X, y, sample_weight, reset=not fitted)
+    def _learn_more(self, table: Table, y: np.ndarray, weights: np.ndarray | None) -> Self:
+        table, y, weights = _without_idle_rows(table, y, self._weights(y, weights))
         if not hasattr(self, "stream_"):
             [candidate] = self._candidates((candidates.LONE_CANDIDATE,))
-            self.stream_ = Stream(candidate, self._seed(), settled=fitted)
-        self.stream_.learn(self, *_without_idle_rows(table, y, weights))
+            batch_size = self._batch_size(STREAM_BATCH_ROWS)
+            self.stream_ = Stream(candidate, batch_size, self._seed(), follows_fit=hasattr(self, "net_"))
+        if len(y):
+            self.stream_.learn(self, table, y, weights)
         return self
 
     def inputs(self, X: Any) -> torch.Tensor:
         """The rows as `net_` takes them."""
-        check_is_fitted(self)
-        like = self.net_.shares
-        return torch.from_numpy(self.preparation_.parse(self._table(X, reset=False)).inputs(np.float64)).to(like)
+        return torch.from_numpy(self._parsed(X).inputs(np.float64)).to(self.net_.shares)
 
     def outputs(self, X: Any) -> np.ndarray:
-        """The outputs of `net_`. They are in float64, so that no answer depends on the rows beside it."""
-        check_is_fitted(self)
-        return ensemble_outputs(self.net_, self.preparation_.parse(self._table(X, reset=False)), self.coding_.width)
+        """The outputs of `net_`, in float64. It warns of columns that are unlike those that it learned from."""
+        parsed = self._parsed(X)
+        warn_of_novelty(self.preparation_.columns, parsed.encoding.range_array, parsed.numbers, parsed.codes)
+        return ensemble_outputs(self.net_, parsed, self.n_jobs)
+
+    def _parsed(self, X: Any) -> Parsed:
+        if not hasattr(self, "net_"):  # the check itself takes as long as one row's answer
+            check_is_fitted(self)
+        return self.preparation_.parse(self._table(X, reset=False))
 
     def predict(self, X: Any) -> np.ndarray:
         """One answer for each row, in the original labels or units. A frame's columns are matched by name."""
@@ -135,7 +147,8 @@ class _Estimator(MultiOutputMixin, BaseEstimator, ABC):
         if y is None:
             raise ValueError(f"{type(self).__name__} requires y to be passed, but the target y is None")
         table, y = self._table(X, reset), checked_targets(y, numeric=isinstance(self, RegressorMixin))
-        check_consistent_length(table, y)
+        if len(table) != len(y):
+            check_consistent_length(table, y)
         if getattr(sample_weight, "ndim", 1) > 1:
             raise ValueError(f"sample_weight needs one number a row, not shape {sample_weight.shape}")
         weights = checked_row_weights(sample_weight, len(y), name="sample_weight")
@@ -143,8 +156,13 @@ class _Estimator(MultiOutputMixin, BaseEstimator, ABC):
 
     def _table(self, X: Any, reset: bool) -> Table:
         """A frame, where columns are read one by one, or else an array of numbers."""
-        X = masked_as_missing(X)
         columns = None if reset else self.preparation_.columns
+        if not (reset or columns) and _is_ready(X, self.n_features_in_):
+            return X
+        if issparse(X):
+            limits.check_shape(X.shape[0], math.prod(X.shape[1:]))
+            X = X.toarray()
+        X = masked_as_missing(X)
         if isinstance(X, pd.DataFrame) and (reset or columns):
             return validate_data(self, X, skip_check_array=True) if reset else X
         if columns or (reset and (any(self._column_choices()) or _holds_text(X))):
@@ -154,25 +172,27 @@ class _Estimator(MultiOutputMixin, BaseEstimator, ABC):
         return validate_data(self, X, reset=reset, dtype=np.float64, ensure_all_finite="allow-nan")
 
     def _column_choices(self) -> tuple[Sequence[Hashable], Sequence[Hashable]]:
-        categorical, ignore = (
-            [names] if isinstance(names, str) else list(names or ()) for names in (self.categorical, self.ignore)
-        )
-        return categorical, ignore
+        return _listed(self.categorical), _listed(self.ignore)
+
+    def _batch_size(self, automatic: int | None) -> int | None:
+        """None is the full batch."""
+        size: Any = automatic if self.batch_size == "auto" else None if self.batch_size == "full" else self.batch_size
+        check_count("batch_size", size, optional=True)
+        return size
 
     def _candidates(self, defaults: tuple[candidates.Candidate, ...]) -> list[candidates.Candidate]:
-        return candidates.overridden(defaults, {name: getattr(self, name) for name in _OVERRIDES})
+        chosen = {name: getattr(self, name) for name in _OVERRIDES}
+        return candidates.overridden(defaults, chosen, full_batch=self._batch_size(1) is None)
 
     def _seed(self) -> int:
-        # scikit-learn's None means numpy's global generator, which this library leaves alone.
-        generator = np.random.RandomState() if self.random_state is None else check_random_state(self.random_state)
-        return int(generator.randint(2**31))
+        return int(check_random_state(self.random_state).randint(2**31))
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "net_")
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
-        tags.input_tags.allow_nan = True
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
         return tags
 
 
@@ -198,7 +218,7 @@ class Regressor(RegressorMixin, _Estimator):
 
     def partial_fit(self, X: Any, y: Any, sample_weight: Any = None) -> Self:
         """One more pass over these rows, which may be a single one."""
-        return self._learn_more(X, y, sample_weight)
+        return self._learn_more(*self._rows(X, y, sample_weight, reset=not hasattr(self, "net_")))
 
     def _coding(self, y: np.ndarray, weights: np.ndarray | None) -> Coding:
         return NumberCoding.fit(y, weights)
@@ -223,7 +243,7 @@ class Classifier(ClassifierMixin, _Estimator):
         weight_decay: float | None = None,
         epochs: int | None = None,
         batch_size: int | str | None = "auto",
-        members: int = 5,
+        members: int | None = None,
         early_stopping: bool = True,
         class_weight: Any = None,
         categorical: Sequence[Hashable] = (),
@@ -259,31 +279,42 @@ class Classifier(ClassifierMixin, _Estimator):
         """One more pass over these rows, which may be a single one. The first call declares the `classes`."""
         if isinstance(self.class_weight, str):
             raise ValueError("class_weight='balanced' needs all the rows; give partial_fit a dict of weights")
-        declared = None if classes is None else ClassCoding.declared(classes)
+        table, y, weights = self._rows(X, y, sample_weight, reset=not hasattr(self, "net_"))
+        declared = None if classes is None else ClassCoding.declared(classes, y.size // len(y))
         if not hasattr(self, "net_"):
             if declared is None:
                 raise ValueError("classes must be passed on the first call to partial_fit")
             self.coding_ = declared
         elif declared and not declared.same_as(self.coding_):
             raise ValueError(f"classes={classes!r} differs from the earlier classes, {self.classes_!r}")
-        return self._learn_more(X, y, sample_weight)
+        return self._learn_more(table, y, weights)
 
     def _coding(self, y: np.ndarray, weights: np.ndarray | None) -> Coding:
         return self.coding_ if hasattr(self, "stream_") else ClassCoding.fit(y)
 
-    def _rows(self, X: Any, y: Any, sample_weight: Any, reset: bool) -> tuple[Table, np.ndarray, np.ndarray | None]:
-        table, y, weights = super()._rows(X, y, sample_weight, reset)
+    def _weights(self, y: np.ndarray, weights: np.ndarray | None) -> np.ndarray | None:
         if self.class_weight is None:
-            return table, y, weights
-        if self.class_weight == "balanced" and weights is not None and y.shape[1:] in ((), (1,)):
-            _, labels = np.unique(y.ravel(), return_inverse=True)
-            return table, y, weights / np.bincount(labels, weights).clip(min=1e-300)[labels]
-        return table, y, compute_sample_weight(self.class_weight, y) * (1 if weights is None else weights)
+            return weights
+        weights = np.ones(len(y)) if weights is None else weights
+        if not (isinstance(self.class_weight, str) and self.class_weight == "balanced"):
+            return weights * self.coding_.row_weights(self.class_weight, y)
+        shares = [np.bincount(codes, weights / weights.sum())[codes] for codes in self.coding_.codes(y)]
+        return weights / np.prod(shares, 0).clip(min=1e-300)
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()
         tags.classifier_tags.multi_label = True
         return tags
+
+
+def _listed(names: Any) -> list[Hashable]:
+    return [] if names is None else list(names) if is_list_like(names) else [names]
+
+
+def _is_ready(X: Any, columns: int) -> bool:
+    """Whether scikit-learn's slower checks would pass these numbers."""
+    is_table = type(X) is np.ndarray and X.shape[1:] == (columns,) and len(X) > 0
+    return is_table and X.dtype.kind in "fiub" and not np.isinf(X).any()
 
 
 def _holds_text(X: Any) -> bool:

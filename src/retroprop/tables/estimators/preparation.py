@@ -1,7 +1,8 @@
 """Everything between a user's rows and a net's inputs."""
 
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any, TypeAlias
 
 import numpy as np
@@ -41,7 +42,17 @@ class Preparation:
         return replace(self, encoding=self.encoding.without_ramps())
 
     def parse(self, table: Table) -> "Parsed":
+        if self._plain_names and list(table.columns) == self._plain_names:  # type: ignore[union-attr]
+            cells = np.asarray(table)
+            if cells.dtype.kind in "fi" and not np.isinf(cells).any():  # no cell needs reading
+                return Parsed(self.encoding, *_parse(None, cells))
         return Parsed(self.encoding, *_parse(self.columns, table))
+
+    @cached_property
+    def _plain_names(self) -> list[str]:
+        """The columns' names, if all hold numbers without a unit."""
+        columns = self.columns.columns if self.columns else []
+        return [column.name for column in columns] * all(c.kind == "number" and not c.unit for c in columns)
 
 
 @dataclass(frozen=True)
@@ -52,19 +63,20 @@ class Parsed:
     numbers: np.ndarray
     codes: np.ndarray
 
-    def chunks(self, dtype: Any, ramps: bool = True) -> Iterator[tuple[slice, np.ndarray]]:
+    def chunks(self) -> list[slice]:
         step = max(1, _NUMBERS_AT_ONCE // max(self.encoding.width, 64))
-        for first in range(0, len(self.numbers), step):
-            rows = slice(first, first + step)
-            yield rows, self.encoding.transform(self.numbers[rows], self.codes[rows], dtype, ramps)
+        return [slice(first, first + step) for first in range(0, len(self.numbers), step)]
 
-    def inputs(self, dtype: Any, ramps: bool = True, padding: int = 0) -> np.ndarray:
-        """[rows, inputs], followed by `padding` columns of zeros."""
-        width = self.encoding.width_with(ramps)
-        limits.check_limit(len(self.numbers) * width, limits.MAX_ENCODED, "input values, once its columns are encoded")
-        inputs = np.zeros((len(self.numbers), width + padding), dtype)
-        for rows, chunk in self.chunks(dtype, ramps):
-            inputs[rows, :width] = chunk
+    def part(self, rows: slice) -> "Parsed":
+        return Parsed(self.encoding, self.numbers[rows], self.codes[rows])
+
+    def inputs(self, dtype: Any, ramps: bool = True, padding: tuple[int, int] = (0, 0)) -> np.ndarray:
+        """[rows, inputs], followed by so many rows and columns of zeros as `padding` says."""
+        count, width = len(self.numbers), self.encoding.width_with(ramps)
+        limits.check_limit(count * width, limits.MAX_ENCODED, "input values, once its columns are encoded")
+        inputs = np.zeros((count + padding[0], width + padding[1]), dtype)
+        for rows in self.chunks():
+            self.encoding.transform(self.numbers[rows], self.codes[rows], inputs[:count][rows], ramps)
         return inputs
 
 
