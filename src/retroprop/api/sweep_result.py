@@ -9,14 +9,17 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 import pandas as pd
 import torch
-from torch import nn
+from torch import Tensor, nn
 
 from retroprop.api.sweep_axes import LOSS_COLUMN
+from retroprop.display import repr_html
 from retroprop.files import write_atomically
+from retroprop.networks.architecture import unflatten
 from retroprop.networks.building import build
 from retroprop.networks.ensemble import Ensemble
 from retroprop.networks.inspection import inspect
 from retroprop.reports.spreadsheet import csv_bytes
+from retroprop.training.records.history import History
 from retroprop.training.sweeps.blocks import STATUSES
 from retroprop.training.sweeps.results import Results
 
@@ -27,9 +30,11 @@ if TYPE_CHECKING:
 class SweepResult:
     """`table` has one row a member. Its index is the number that `net` takes, also once it is sorted."""
 
-    def __init__(self, results: Results) -> None:
+    def __init__(self, results: Results, call: dict[str, Any], earlier_history: History) -> None:
         self._results, self._grid = results, results.grid
         self.log_dir: Path | None = None
+        self._call = call  # the options that a resumed sweep keeps
+        self._earlier_history = earlier_history
 
     @cached_property
     def table(self) -> pd.DataFrame:
@@ -42,7 +47,7 @@ class SweepResult:
             columns[name] = in_order.repeat(replicates.size)
         columns["seed"] = np.resize(replicates.seeds, len(grid))
         columns["shuffle_seed"] = np.resize(replicates.shuffle_seeds, len(grid))
-        if any(part is not None and len(part) > 1 for part in replicates[3:]):
+        if any(part is not None and len(part) > 1 for part in replicates[3:]) or grid.own_rows:
             columns["replicate"] = np.resize(np.arange(replicates.size), len(grid))
         measured = self._results.columns
         columns |= {name: measured[name] for name in _MEASURED if name in measured}
@@ -63,13 +68,29 @@ class SweepResult:
     def notes(self) -> list[str]:
         return sorted(self._results.notes)
 
+    @cached_property
+    def weights(self) -> dict[str, Tensor]:
+        """[members, *the parameter's shape] by name, with no module built. NaN fills up the smaller nets."""
+        by_kind = []
+        for kind, arrays in zip(self._grid.kinds, self._results.arrays, strict=True):
+            parts = unflatten(torch.from_numpy(arrays["weights"]), kind.problem.shapes)
+            by_kind.append(dict(zip(kind.problem.parameter_names, parts, strict=True)))
+        return self._results.stacked(by_kind)
+
+    @cached_property
+    def history(self) -> History:
+        """What `record=` asked for: [members, moments, …]. A member that has stopped stays as its run left it."""
+        request, members = self._grid.request, self.table.filter([*self.axes, "seed", "replicate"])
+        own = History(request.moments if request else (), self._results.records(), members)
+        return self._earlier_history.followed_by(own)
+
     def net(self, member: int) -> nn.Module:
         """That row of the table as an ordinary module, with the weights that its run left."""
         if not -len(self) <= member < len(self):
             raise IndexError(f"this sweep has members 0 to {len(self) - 1}, not {member}")
         number, replicate = divmod(int(member) % len(self), self._grid.replicates.size)
         problem, seeds = self._grid.settings[number].problem, self._grid.replicates.seeds
-        weights = torch.from_numpy(self._results.weights[number][replicate]).to(problem.device)
+        weights = torch.from_numpy(self._results.weights_of(int(member) % len(self))).to(problem.device)
         seed, factory = int(seeds[replicate % len(seeds)]), self._grid.settings[number].origin.factory
         if not factory:
             return build(problem.layers, weights, seed)
@@ -135,13 +156,13 @@ class SweepResult:
 
     def plot_curves(self) -> "Figure":
         """Each setting's median running loss, in a band from the 10th to the 90th percentile."""
-        from retroprop.reports.figures.sweeps import quantile_bands
+        from retroprop.reports.figures import quantile_bands
 
         return quantile_bands(self.curves(), self.axes)
 
     def plot_heat_map(self, across: str, down: str, value: str = "loss") -> "Figure":
         """A column's median, or the "success" rate, over two of the settings."""
-        from retroprop.reports.figures.sweeps import heat_map
+        from retroprop.reports.figures import heat_map
 
         if unknown := {across, down, value} - {*self.table, "success"}:
             raise ValueError(f"the table has no column {unknown.pop()!r}; it has {', '.join(self.table)}")
@@ -160,6 +181,8 @@ class SweepResult:
 
     def __len__(self) -> int:
         return len(self._grid)
+
+    _repr_html_ = repr_html
 
     def __repr__(self) -> str:
         counts = self.table["status"].value_counts()
