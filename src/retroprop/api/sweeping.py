@@ -141,7 +141,7 @@ def run_sweep(
 
         result.log_dir = Path(log_dir)
         try:
-            log_sweep(result.log_dir, results, result.table, result.best().index)
+            log_sweep(result.log_dir, results, result.table, result.best().index, result.history)
         except OSError as error:  # the results matter more than their log
             results.notes.add(f"logging to {log_dir} stopped ({error})")
     for note in result.notes:
