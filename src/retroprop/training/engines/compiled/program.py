@@ -27,12 +27,12 @@ INTEGERS = (
 
 def write_training(machine: Machine, plan: Plan) -> None:
     for number in machine.blocks():
-        runner = _KernelRunner(Block(machine, plan, number))
+        runner = KernelRunner(Block(machine, plan, number))
         train_chunk(runner, machine.integer("first"), machine.integer("last"))
         runner.store_counters()
 
 
-class _KernelRunner(Runner):
+class KernelRunner(Runner):
     """Each thread of a team keeps its own, equal, counters."""
 
     def __init__(self, block: Block) -> None:
