@@ -16,7 +16,7 @@ class Processor(NamedTuple):
     features: str
 
     def has(self, *features: str) -> bool:
-        return {f"+{feature}" for feature in features} <= set(self.features.split(","))
+        return _present(self.features).issuperset(features)
 
     @property
     def is_x86(self) -> bool:
@@ -39,6 +39,11 @@ class Processor(NamedTuple):
     @property
     def vector_count(self) -> int:
         return 32 if self.is_arm or self.has(*_AVX512) else 16
+
+
+@cache
+def _present(features: str) -> frozenset[str]:
+    return frozenset(feature[1:] for feature in features.split(",") if feature.startswith("+"))
 
 
 @cache
