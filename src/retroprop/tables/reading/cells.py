@@ -1,5 +1,6 @@
 """Cells as text and as missing values. Within this package an empty cell is ""."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -61,6 +62,10 @@ def cell_error(cells: pd.Series, wrong: np.ndarray | pd.Series, problem: str) ->
     first = int(np.argmax(np.asarray(wrong)))
     value = str(cells.iloc[first])[:60]
     return ValueError(f"Column {str(cells.name)!r}, row {cells.index[first]}: {value!r} {problem}")
+
+
+def first_few(words: Sequence[str], count: int = 3) -> str:
+    return ", ".join(words[:count]) + ", ..." * (len(words) > count)
 
 
 def masked_as_missing(values: Any) -> Any:

@@ -3,6 +3,7 @@
 from collections.abc import Hashable, Iterable
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, Literal
 
 import numpy as np
@@ -10,7 +11,7 @@ import pandas as pd
 from pandas.api.types import is_timedelta64_dtype
 
 from retroprop.tables.reading import limits
-from retroprop.tables.reading.cells import MISSING, as_text
+from retroprop.tables.reading.cells import MISSING, as_text, first_few
 from retroprop.tables.reading.dates import (
     DATE_PARTS,
     TIME_PARTS,
@@ -117,11 +118,9 @@ class Columns:
                 raise ValueError(f"The table has no column {column.name!r}.")
         cells = {name: frame[label] for name, label in zip(self.required, labels, strict=True)}
         numbers = np.empty((len(frame), len(self.number_names)), dtype=np.float64)
-        parts = (
-            part for column in self.of_kind("number", "date", "time") for part in column.numbers(cells[column.name])
-        )
-        for k, part in enumerate(parts):
-            numbers[:, k] = part
+        for first, column in self.by_first_number.items():
+            for k, part in enumerate(column.numbers(cells[column.name]), first):
+                numbers[:, k] = part
         codes = np.empty((len(frame), len(self.level_counts)), dtype=np.int32)
         for k, column in enumerate(self.of_kind("category")):
             codes[:, k] = column.codes(cells[column.name])
@@ -134,6 +133,12 @@ class Columns:
     @property
     def number_names(self) -> list[str]:
         return [name for column in self.columns for name in column.number_names]
+
+    @cached_property
+    def by_first_number(self) -> dict[int, Column]:
+        """Each column that gives numbers, by the place of its first one."""
+        numeric = self.of_kind("number", "date", "time")
+        return dict(zip(accumulate((len(c.number_names) for c in numeric), initial=0), numeric, strict=False))
 
     @property
     def level_counts(self) -> list[int]:
@@ -215,8 +220,7 @@ def _read_categories(cells: pd.Series, *, asked: bool) -> tuple[Column, str]:
     if not counts:
         return Column(name, "ignored", "empty"), ""
     kept = [label for label, _ in counts.most_common(limits.MAX_LEVELS - bool(missing))]
-    examples = ", ".join(label[:20] for label in kept[:3]) + ", ..." * (len(kept) > 3)
-    detail = f"{len(counts):,} value{'s' * (len(counts) > 1)}: {examples}"
+    detail = f"{len(counts):,} value{'s' * (len(counts) > 1)}: {first_few([label[:20] for label in kept])}"
     if len(kept) < len(counts):
         detail += f"; the {len(counts) - len(kept):,} rarest pooled"
     if labels.joined:

@@ -1,14 +1,11 @@
 """Text with a separator between its cells. Python looks at the first lines, and pyarrow reads them all."""
 
 import csv
-import io
 import re
-import warnings
 from collections import Counter
 from collections.abc import Sequence
 from itertools import islice
 
-import chardet
 import pandas as pd
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -20,28 +17,6 @@ from retroprop.tables.reading.header import HEAD_ROWS, Grid, Row, count_expected
 
 SPACES = " "  # as a separator, any run of spaces and tabs
 _SEPARATORS = "\t;|,"  # the comma loses ties, because it is also a decimal mark
-# One code page only: given a choice, detectors take the few accents of a Western table for Czech or Russian.
-_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
-
-
-def detect_encoding(content: bytes, earlier: str | None) -> str:
-    """`earlier` is the encoding that was given for the training table. It is for text that is not Unicode."""
-    encoding = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)["encoding"]
-    if encoding and encoding.lower().startswith(("utf", "ascii")):
-        return encoding
-    if earlier:
-        return earlier
-    if encoding is None:
-        raise ValueError("The file is not CSV, ARFF, a workbook or Parquet. If it is text, give its --encoding.")
-    warnings.warn(f"The file is read as {encoding}. If letters look wrong, give --encoding.", stacklevel=2)
-    return encoding
-
-
-def decoded(content: bytes, encoding: str) -> str:
-    try:
-        return io.TextIOWrapper(io.BytesIO(content), encoding).read().lstrip("\ufeff")
-    except (UnicodeError, LookupError) as error:
-        raise ValueError(f"Cannot read the file as {encoding} ({error}). Check --encoding.") from error
 
 
 def read_delimited(text: str, expected: Sequence[str], separator: str | None) -> Grid:

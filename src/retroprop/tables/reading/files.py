@@ -12,11 +12,11 @@ import pyarrow as pa
 from retroprop.tables.reading import limits
 from retroprop.tables.reading.arff import is_arff, read_arff
 from retroprop.tables.reading.dates import DATE_ORDERS, with_clear_dates
-from retroprop.tables.reading.delimited import decoded, detect_encoding, read_delimited
+from retroprop.tables.reading.delimited import SPACES, read_delimited
 from retroprop.tables.reading.header import Header, Row, find_header
 from retroprop.tables.reading.layout import column_names, cut_table
 from retroprop.tables.reading.numerals import parse_numbers, with_decimal_points
-from retroprop.tables.reading.sources import read_bytes, unpacked
+from retroprop.tables.reading.sources import decoded, detect_encoding, read_bytes, unpacked
 from retroprop.tables.reading.workbooks import WORKBOOK_SIGNATURES, read_workbook
 
 
@@ -80,19 +80,24 @@ def read_table(
     if not (has_header := bool(found.names)):
         found = found._replace(names=_names_by_position(found, header is None and earlier.header, layouts))
     table, separator = cut_table(grid, found), grid.separator
-    stored = None
+    text = table
     if is_number is not None:  # only cells that hold text can have a decimal comma
         is_number = is_number.set_axis(column_names(found.names), axis=1).set_axis(is_number.index + 1)
         is_number = is_number.loc[table.index, table.columns]
-        table, stored = table.mask(is_number, ""), table
-    alike = separator == earlier.separator or table.shape[1] == 1
-    # In a file of another make, the earlier marks decide nothing, but a decimal comma still casts doubt on 1.234.
-    point_is_usual = (separator in (",", " ", None) or table.shape[1] == 1) and "," not in earlier.decimals.values()
-    table, decimals = with_decimal_points(
-        table, decimal, earlier.decimals if alike else {}, point_is_usual=point_is_usual or separator is None
-    )
-    table = _as_told(table if stored is None else table.mask(is_number, stored), notation)
+        text = table.mask(is_number, "")
+    text, decimals = _with_points(text, decimal, separator, earlier)
+    table = _as_told(text if is_number is None else text.mask(is_number, table), notation)
     return table.mask(table == ""), replace(notation, header=has_header, separator=separator, decimals=decimals)
+
+
+def _with_points(
+    table: pd.DataFrame, decimal: str | None, separator: str | None, earlier: Notation
+) -> tuple[pd.DataFrame, dict[str, str]]:
+    """In a file of another make, the earlier marks decide nothing, but a decimal comma still casts doubt on 1.234."""
+    is_lone = table.shape[1] == 1
+    marks = earlier.decimals if is_lone or separator == earlier.separator else {}
+    suggests_a_point = (is_lone or separator in (",", SPACES)) and "," not in earlier.decimals.values()
+    return with_decimal_points(table, decimal, marks, point_is_usual=suggests_a_point or separator is None)
 
 
 def _names_by_position(found: Header, surprise: bool, layouts: Sequence[Sequence[str]]) -> Row:

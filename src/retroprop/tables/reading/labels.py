@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import pandas as pd
 
-from retroprop.tables.reading.cells import MISSING, sample
+from retroprop.tables.reading.cells import MISSING, first_few, sample
 from retroprop.tables.reading.numerals import NUMERAL, is_typed_number
 
 _RARE = 0.05  # of the cells that are spelled alike
@@ -72,7 +72,7 @@ def count_labels(text: pd.Series, never_missing: Collection[str] = ()) -> Labels
     labels: Counter[str] = Counter()
     for spelling, count in counts.items():
         labels[of_spelling[spelling]] += count
-    return Labels(of_spelling, labels, ", ".join(joined[:3]) + ", ..." * (len(joined) > 3))
+    return Labels(of_spelling, labels, first_few(joined))
 
 
 def _is_a_code(spelling: str, others: Collection[str]) -> bool:

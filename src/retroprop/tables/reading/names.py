@@ -8,6 +8,8 @@ from collections.abc import Hashable, Iterable
 
 import pandas as pd
 
+from retroprop.tables.reading.cells import first_few
+
 
 def name_key(name: Hashable) -> str:
     """One spelling for `Body Mass`, `body_mass `, `BODY.MASS` and `# body mass`, as NumPy writes a first name."""
@@ -45,5 +47,6 @@ def names_an_identifier(name: Hashable) -> bool:
 def _suggestion(frame: pd.DataFrame, name: Hashable) -> str:
     labels = {name_key(label): repr(str(label)) for label in frame.columns}
     near = difflib.get_close_matches(name_key(name), labels, n=1)
-    listed = ", ".join(list(labels.values())[:20]) + (", ..." if len(labels) > 20 else "")
-    return (f"Did you mean {labels[near[0]]}? " if near else "") + f"Its columns are {listed}."
+    return (
+        f"Did you mean {labels[near[0]]}? " if near else ""
+    ) + f"Its columns are {first_few(list(labels.values()), 20)}."

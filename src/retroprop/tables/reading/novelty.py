@@ -6,7 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from retroprop.tables.reading import limits
-from retroprop.tables.reading.columns import Columns
+from retroprop.tables.reading.columns import Column, Columns
 
 _MARGIN = 0.05  # of a range's width: a value this near the range counts as inside it
 _MOST_NAMED = 5
@@ -52,17 +52,12 @@ def _outside_ranges(columns: Columns | None, ranges: np.ndarray, numbers: np.nda
     if not outside.any():
         return []
     counts, present = outside.sum(0), (~np.isnan(numbers)).sum(0)
-    # A date or a time is judged by the first of its numbers, which counts the days or the hours.
-    owners = [(c, not part) for c in columns.columns for part in range(len(c.number_names))] if columns else None
     findings = []
     for k in np.flatnonzero((counts > 0) & (2 * counts >= present)):
-        column, judged = owners[k] if owners else (None, True)
-        if judged:
-            name, span = (
-                (repr(column.name), column.span(low[k], high[k])) if column else (k, f"{low[k]:g} to {high[k]:g}")
-            )
+        column = columns.by_first_number.get(k) if columns else Column(str(k), "number", "")
+        if column:  # a date or a time is judged by its first number, which counts the days or the hours
             findings.append(
-                f"Column {name}: {counts[k]:,} of {present[k]:,} values lie outside the training range, {span}. "
-                "Predictions for those rows may be far off."
+                f"Column {repr(column.name) if columns else k}: {counts[k]:,} of {present[k]:,} values lie outside the "
+                f"training range, {column.span(low[k], high[k])}. Predictions for those rows may be far off."
             )
     return findings

@@ -12,6 +12,7 @@ from retroprop.tables.reading.cells import cell_error, sample, value_text
 from retroprop.tables.reading.names import name_key
 
 _GROUPING = " '’\u00a0\u202f"
+_THOUSANDS = {".": f"[,{_GROUPING}]", ",": f"[.{_GROUPING}]"}  # by decimal mark
 _CURRENCY = "[$€£¥₹]"
 _SPACE = "[ \u00a0\u202f]?"
 _UNIT = f"(?:{_CURRENCY}|%|[A-Za-zµ°][A-Za-z/²³]{{0,7}})"
@@ -19,8 +20,7 @@ _PLAIN = r"[-+]?(?:\d+\.?\d*|\.\d+)(?:[eE][-+]?\d+)?|[-+]?(?i:inf|infinity)"
 
 
 def _pattern(decimal: str, *, units: bool) -> str:
-    thousands = "," if decimal == "." else "."
-    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:[{thousands}{_GROUPING}]\d{{3}})+)"
+    whole = rf"(?:\d+|[1-9]\d{{0,2}}(?:{_THOUSANDS[decimal]}\d{{3}})+)"
     digits = rf"(?:{whole}(?:[{decimal}]\d*)?|[{decimal}]\d+)(?:[eE][-+]?\d+)?"
     if units:
         return f"[-+−]?(?:{_CURRENCY}{_SPACE}-?)?{digits}(?:{_SPACE}{_UNIT})?"
@@ -41,7 +41,7 @@ def with_decimal_points(
     and anything else is refused.
     """
     numeric = [name for name in table if sample(table[name]).str.fullmatch(QUANTITY).mean() >= 0.5]
-    marked = any(table[name].str.contains(rf"[,{_GROUPING}]\d").any() for name in numeric)
+    marked = any(table[name].str.contains(_THOUSANDS["."] + r"\d").any() for name in numeric)
     if not marked and (decimal == "." or (decimal is None and point_is_usual)):
         return table, {name: "." for name in numeric if decimal or table[name].str.contains(".", regex=False).any()}
     fits = {name: {m: table[name].str.fullmatch(_pattern(m, units=True)) for m in ".,"} for name in numeric}
@@ -61,7 +61,9 @@ def with_decimal_points(
             [decimals[name]] = marks
         else:
             usual = point_is_usual and "," not in shown[name]
-            _refuse_ambiguous(text, fit["."] & fit[","] & text.str.contains("," if usual else "[.,]"))
+            if (ambiguous := fit["."] & fit[","] & text.str.contains("," if usual else "[.,]")).any():
+                fix = "Give the decimal mark with --decimal . or --decimal ,"
+                raise cell_error(text, ambiguous, f"may hold a decimal mark or a thousands separator. {fix}")
         for mark in sorted(marks or {"."}, reverse=True):
             text = text.mask(fit[mark], _rewrite(table[name], mark))
         table[name] = text
@@ -72,15 +74,8 @@ def _marks_shown(fits: dict[str, pd.Series]) -> set[str]:
     return {mark for mark, other in (".,", ",.") if (fits[mark] & ~fits[other]).any()}
 
 
-def _refuse_ambiguous(text: pd.Series, ambiguous: pd.Series) -> None:
-    if ambiguous.any():
-        fix = "Give the decimal mark with --decimal . or --decimal ,"
-        raise cell_error(text, ambiguous, f"may hold a decimal mark or a thousands separator. {fix}")
-
-
 def _rewrite(text: pd.Series, decimal: str) -> pd.Series:
-    thousands = "," if decimal == "." else "."
-    return text.str.replace(rf"[{thousands}{_GROUPING}](\d)", r"\1", regex=True).str.replace(decimal, ".")
+    return text.str.replace(rf"{_THOUSANDS[decimal]}(\d)", r"\1", regex=True).str.replace(decimal, ".")
 
 
 def is_typed_number(cells: pd.Series) -> bool:

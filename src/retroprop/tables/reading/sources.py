@@ -1,4 +1,4 @@
-"""A file's bytes, unpacked if they are compressed."""
+"""A file's bytes: reading them, unpacking them, and turning them into text."""
 
 import bz2
 import gzip
@@ -6,11 +6,14 @@ import io
 import lzma
 import re
 import sys
+import warnings
 import zipfile
 import zlib
 from collections.abc import Callable
 from pathlib import Path, PurePosixPath
 from typing import Any
+
+import chardet
 
 from retroprop.tables.reading import limits
 
@@ -18,6 +21,8 @@ ZIP_SIGNATURE = b"PK\x03\x04"
 _OPENERS: dict[bytes, Callable[..., Any]] = {rb"\x1f\x8b": gzip.open, rb"BZh\d1AY": bz2.open, rb"\xfd7zXZ": lzma.open}
 _WORKBOOK_PARTS = {"xl/workbook.xml", "xl/workbook.bin", "content.xml"}
 _TABLE_SUFFIXES = {".csv", ".tsv", ".data", ".dat", ".arff", ".xlsx", ".xls", ".ods", ".parquet"}
+# One code page only: given a choice, detectors take the few accents of a Western table for Czech or Russian.
+_ENCODINGS = ["ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32", "cp1252"]
 
 
 def read_bytes(source: str | Path) -> bytes:
@@ -51,6 +56,26 @@ def unpacked(content: bytes, part: str | None) -> tuple[bytes, str | None]:
         return archive.read(_choose_file(archive.namelist(), part)), None
     except (OSError, EOFError, RuntimeError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
         raise ValueError(f"The workbook or compressed file is damaged or locked: {error}") from error
+
+
+def detect_encoding(content: bytes, earlier: str | None) -> str:
+    """`earlier` is the encoding that was given for the training table. It is for text that is not Unicode."""
+    encoding = chardet.detect(content, max_bytes=len(content) + 1, include_encodings=_ENCODINGS)["encoding"]
+    if encoding and encoding.lower().startswith(("utf", "ascii")):
+        return encoding
+    if earlier:
+        return earlier
+    if encoding is None:
+        raise ValueError("The file is not CSV, ARFF, a workbook or Parquet. If it is text, give its --encoding.")
+    warnings.warn(f"The file is read as {encoding}. If letters look wrong, give --encoding.", stacklevel=2)
+    return encoding
+
+
+def decoded(content: bytes, encoding: str) -> str:
+    try:
+        return io.TextIOWrapper(io.BytesIO(content), encoding).read().lstrip("\ufeff")
+    except (UnicodeError, LookupError) as error:
+        raise ValueError(f"Cannot read the file as {encoding} ({error}). Check --encoding.") from error
 
 
 def _limited(stream: Any, what: str) -> bytes:

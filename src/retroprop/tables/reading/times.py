@@ -32,14 +32,13 @@ def to_hours(cells: pd.Series, short_unit: str, fix: str) -> np.ndarray:
     text = pd.Series(distinct).str.lower()
     if (wrong := ~text.str.fullmatch(TIME) & (text != "")).any():
         raise cell_error(cells, wrong.to_numpy()[codes], f"is not a time like the column's others. {fix}")
-    fields = r"^(?P<a>\d+)(?:[:.h](?P<b>\d\d))?(?:[:.](?P<c>\d\d)\b)?"
-    plain = text.str.replace(r"(:\d\d)[.,]\d+$", r"\1", regex=True).str.replace(r" ?[ap].*", "", regex=True)
-    first, second, third = plain.str.extract(fields).astype(float).T.to_numpy()
-    fraction = ("0." + text.str.extract(r":\d\d[.,](?P<digits>\d+)$")["digits"].fillna("0")).astype(float).to_numpy()
-    afternoon = text.str.contains("p").to_numpy()
-    first = np.where(text.str.contains("m"), first % 12 + 12 * afternoon, first)
-    short = (first + (np.nan_to_num(second) + fraction) / 60) / (60 if short_unit == "minutes" else 1)
-    return np.where(np.isnan(third), short, first + second / 60 + (third + fraction) / 3600)[codes]
+    digits = text.str.replace(r" ?[ap].*", "", regex=True).str.replace("h", ":").str.replace(",", ".")
+    is_twelve_hour = text.str.contains("m")
+    digits = digits.mask(is_twelve_hour | text.str.fullmatch(r"\d+[.h]\d\d\.\d\d"), digits.str.replace(".", ":"))
+    fields = digits.where(text != "").str.split(":", expand=True).reindex(columns=range(3)).astype(float)
+    fields[0] = fields[0].mask(is_twelve_hour, fields[0] % 12 + 12 * text.str.contains("p"))
+    hours = (fields / [1, 60, 3600]).sum(axis=1, min_count=1)
+    return hours.mask(fields[2].isna() & (short_unit == "minutes"), hours / 60).to_numpy()[codes]
 
 
 def clock(hours: float) -> str:
