@@ -30,7 +30,13 @@ SUITES = {
     for suite in (
         *(one_net.online, one_net.batches, one_net.cliffs, one_net.team, one_net.autograd, fashion.fashion),
         *(modules.modules, modules.module_populations, modules.lenet, earlier.against),
-        *(populations.populations, populations.autograd_populations, populations.million, populations.gpu),
+        *(
+            populations.populations,
+            populations.short_sweeps,
+            populations.autograd_populations,
+            populations.million,
+            populations.gpu,
+        ),
         *(research.records, research.recording_cost, research.streams, research.feedback, research.own_loop),
         *(derivatives.derivatives, calls.features, calls.overheads),
         *(commands.start_up, commands.sweep, commands.book, commands.scale, tables.tables),

@@ -13,7 +13,7 @@ from experiments.benchmarks import peers
 from experiments.benchmarks.race import Table, Task, ours, ratio, same_learning
 
 ONLINE = [[2, 4, 4, 1], [7, 4, 4, 4], [1, 8, 8, 1], [64, 32, 10], [784, 30, 10]]
-BATCHES = [([64, 32, 10], 32, 2), ([30, 100, 1], 200, 2), ([784, 256, 10], 128, 1.2)]
+BATCHES = [([64, 32, 10], 32), ([30, 100, 1], 200), ([784, 256, 10], 128)]
 
 
 def drawn_sizes(draw, widest):
@@ -58,18 +58,18 @@ def online(options):
     for widest in (12, 60, 300):
         tasks += [Task(drawn_sizes(draw, widest), 256, dtype=dtype) for dtype in (torch.float32, torch.float64)]
     for task in tasks[: 1 if options.quick else None]:
-        race(table, task, 2, options)
+        race(table, task, 5 if task.weights <= 30_000 else 3, options)
 
 
 def batches(options):
     draw, table = np.random.default_rng(options.seed + 1), race_table("Mini-batches")
-    tasks = [(Task(sizes, 2048, batch, rule), target) for sizes, batch, target in BATCHES for rule in ("sgd", "adam")]
-    tasks.append((Task([64, 32, 10], 2048, 32, "adam", converged=True), 2))
-    for widest, target in ((20, 2), (100, 2), (500, 1.2)):
+    tasks = [Task(sizes, 2048, batch, rule) for sizes, batch in BATCHES for rule in ("sgd", "adam")]
+    tasks.append(Task([64, 32, 10], 2048, 32, "adam", converged=True))
+    for widest in (20, 100, 500):
         for rule, dtype in (("sgd", torch.float64), ("adam", torch.float32)):
-            tasks.append((Task(drawn_sizes(draw, widest), 2048, int(draw.integers(20, 257)), rule, dtype), target))
-    for task, target in tasks[: 1 if options.quick else None]:
-        race(table, task, target, options)
+            tasks.append(Task(drawn_sizes(draw, widest), 2048, int(draw.integers(20, 257)), rule, dtype))
+    for task in tasks[: 1 if options.quick else None]:
+        race(table, task, 2 if task.weights < 50_000 else 1.2, options)
 
 
 def cliffs(options):

@@ -1,5 +1,8 @@
 """Many nets through `rp.sweep`, with its start-up and its table included."""
 
+from functools import partial
+from itertools import product
+
 import numpy as np
 import torch
 
@@ -51,6 +54,24 @@ def populations(options):
         ns = {name: value / task.rows / len(nets) * 1e9 for name, value in seconds.items()}
         lead, gain = ratio(ns["JAX"] / ns["ours"], target), ratio(ns["one"] / ns["ours"], 1.7)
         table.row(f"{len(nets):,} × {task.name}", ns["ours"], ns["JAX"], lead, ns["one"], gain)
+
+
+def short_sweeps(options):
+    """Whole calls, in which the start-up counts."""
+    table = Table("Short sweeps of tiny nets, ms a call", "nets", "epochs", "retroprop", "JAX vmap", "lead")
+    draw = np.random.default_rng(options.seed + 9)
+    listed = [([3, 4, 1], 3000, 8), (drawn_sizes(draw, 6), int(draw.integers(1000, 5000)), int(draw.integers(4, 20)))]
+    for (sizes, members, rows), dtype in product(listed, (torch.float32, torch.float64)):
+        task = Task(sizes, rows, dtype=dtype, seed=(members := 64 if options.quick else members) - 1)
+        nets = [rp.MLP(sizes, seed=seed, dtype=dtype) for seed in range(members)]
+        racers = {"ours": ours(task, members), "JAX": last_of(peers.jax_scan(task, nets))}
+        same_learning(task, *racers.values())
+        for epochs in (200, 2000):
+            seconds = options.timer.briefly().per_call({name: partial(run, epochs) for name, run in racers.items()})
+            lead = ratio(seconds["JAX"] / seconds["ours"], 10)
+            table.row(f"{members:,} × {task.name}", epochs, *(1e3 * s for s in seconds.values()), lead)
+        if options.quick:
+            break
 
 
 def autograd_populations(options):

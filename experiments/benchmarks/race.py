@@ -47,6 +47,10 @@ class Task:
         return ", ".join(filter(None, [*words, "converged" * self.converged]))
 
     @property
+    def weights(self):
+        return sum(part.numel() for part in self.start.parameters())
+
+    @property
     def flops_per_row(self):
         products = [a * b for a, b in pairwise(self.sizes)]
         return 2 * (3 * sum(products) - products[0])

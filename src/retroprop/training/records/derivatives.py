@@ -4,6 +4,7 @@ They are of the mean loss on all the training rows, in eval mode, without any pe
 """
 
 import math
+import threading
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -15,32 +16,44 @@ from torch import Tensor
 
 from retroprop.backprop import autograd, modules
 from retroprop.formulas.losses import Loss
+from retroprop.formulas.updates import Settings, UpdateRule
 from retroprop.networks.architecture import unflatten
 from retroprop.networks.preserving import in_eval_mode, preserved
 from retroprop.training import step
+from retroprop.training.config import Config
+from retroprop.training.engines.choice import choose_engine
 from retroprop.training.engines.compiled.launching import building
 from retroprop.training.engines.eager import EagerEngine, for_each_member
 from retroprop.training.examples import OwnExamples
+from retroprop.training.loop import Loop
 from retroprop.training.problem import Problem
 from retroprop.training.replay import noise_like
-from retroprop.training.state import State
+from retroprop.training.state import Counters, State
 
 _VALUES_AT_ONCE = 2**22
 _RESIDUAL = {torch.float32: 1e-4, torch.float64: 1e-8}  # as a share of the largest eigenvalue in size
 
 
-def measure(problem: Problem, state: State, weights: Tensor, names: Sequence[str]) -> dict[str, np.ndarray]:
+def measure(
+    problem: Problem, engine: str, state: State, weights: Tensor, names: Sequence[str]
+) -> dict[str, np.ndarray]:
     """[nets, …] for each of these records."""
     if not names:
         return {}
-    each = problem.training.rows * problem.values_per_row + 64 * problem.weight_count
-    size, found = 1 if problem.module else max(1, _VALUES_AT_ONCE // each), []
+    state, found = replace(state, weights=weights, optimizer_state=weights[:, None][:, :0], kept=weights), {}
     with _on_trial(problem):
-        for first in range(0, len(weights), size):
-            own = weights[first : first + size]
-            nets = replace(state.take(first + np.arange(len(own))), weights=own, optimizer_state=own[:, None][:, :0])
-            found.append(_of_nets(problem, nets, names))
-    return {name: torch.cat([part[name] for part in found]).cpu().numpy() for name in names}
+        if "sharpness" in names:
+            found["sharpness"] = _in_groups(_sharpness, problem, state)
+        if set(names) - {"sharpness"}:
+            found |= _of_gradients(problem, engine, state, "angle" in names)
+    return {name: found[name].numpy() for name in names}
+
+
+def _in_groups(function: Callable[[Problem, State], Tensor], problem: Problem, state: State) -> Tensor:
+    """As many nets at once as eager torch has room for."""
+    each = problem.training.rows * problem.values_per_row + 64 * problem.weight_count
+    size, members = 1 if problem.module else max(1, _VALUES_AT_ONCE // each), np.arange(len(state))
+    return torch.cat([function(problem, state.take(members[k : k + size])) for k in range(0, len(state), size)])
 
 
 @contextmanager
@@ -52,28 +65,52 @@ def _on_trial(problem: Problem) -> Iterator[None]:
         yield
 
 
-def _of_nets(problem: Problem, state: State, names: Sequence[str]) -> dict[str, Tensor]:
-    found = {"sharpness": _sharpness(problem, state)} if "sharpness" in names else {}
-    if set(names) - {"sharpness"}:
-        true = _gradient(replace(problem, config=replace(problem.config, feedback="exact", learning_rule=None)), state)
-        norms = torch.stack([part.norm(dim=1) for part in compress(true, problem.trainable)], 1)
-        found |= {"gradient_norms": norms, "gradient_norm": norms.norm(dim=1)}
-        if "angle" in names:
-            used = true if problem.config.follows_gradient else _gradient(problem, state)
-            matrices = [k for k, shape in enumerate(problem.shapes) if len(shape) == 2]
-            # Under feedback, the last layer's is always 0.
-            angles = [_degrees(used[k], true[k]) for k in matrices[: None if problem.config.learning_rule else -1]]
-            found["angle"] = torch.stack(angles, 1) if angles else norms[:, :0]
+def _of_gradients(problem: Problem, engine: str, state: State, with_angle: bool) -> dict[str, Tensor]:
+    config = problem.config
+    true = _gradient(replace(problem, config=replace(config, feedback="exact", learning_rule=None)), engine, state)
+    norms = torch.stack([part.norm(dim=1) for part in compress(true, problem.trainable)], 1)
+    found = {"gradient_norms": norms, "gradient_norm": norms.norm(dim=1)}
+    if with_angle:
+        used = true if config.follows_gradient else _gradient(problem, engine, state)
+        matrices = [k for k, shape in enumerate(problem.shapes) if len(shape) == 2]
+        # Under feedback, the last layer's is always 0.
+        angles = [_degrees(used[k], true[k]) for k in matrices[: None if config.learning_rule else -1]]
+        found["angle"] = torch.stack(angles, 1) if angles else norms[:, :0]
     return found
 
 
-def _gradient(problem: Problem, state: State) -> list[Tensor]:
+def _gradient(problem: Problem, engine: str, state: State) -> list[Tensor]:
     """[nets, entries] in float64 for each parameter, as the run's own way finds it."""
-    engine = EagerEngine(replace(problem, stream=None))
+    problem = replace(problem, stream=None)
+    if engine in ("kernel", "compiled") and not problem.whole_batches:
+        whole = _by_one_update(problem, state)
+    else:
+        whole = _in_groups(_in_eager_torch, problem, state)
+    return list(whole.cpu().double().split([math.prod(shape) for shape in problem.shapes], 1))
+
+
+def _in_eager_torch(problem: Problem, state: State) -> Tensor:
+    engine = EagerEngine(problem)
     engine.load(state)
     with torch.no_grad():
-        whole = engine.gradient_on_all_rows().reshape(len(state), -1).cpu().double()
-    return [part.reshape(len(state), -1) for part in unflatten(whole, problem.shapes)]
+        return engine.gradient_on_all_rows().reshape(len(state), -1)
+
+
+def _remember(w: Tensor, g: Tensor, settings: Settings, _: Tensor) -> tuple[Tensor, Tensor]:
+    return w, g
+
+
+def _by_one_update(problem: Problem, state: State) -> Tensor:
+    """The training kernel takes one full batch, under a rule that only remembers the gradient."""
+    own = {name: getattr(problem.config, name) for name in ("method", "loss", "feedback")}
+    config = Config(**own, optimizer=UpdateRule(_remember, memory=1), batch_size=None)
+    problem = replace(problem, config=config, validation=None, population=True, own_orders=False, measure_every=0)
+    table = np.tile(Counters(lr=1.0), (len(state), 1))
+    memory = torch.zeros_like(state.weights)[:, None]
+    state = replace(state, optimizer_state=memory, table=table, validation_weights=None, own_validation=None)
+    loop = Loop(choose_engine(problem, state).engine, state)
+    loop.advance_to(1, threading.Event())
+    return loop.state().optimizer_state[:, 0]
 
 
 def _degrees(a: Tensor, b: Tensor) -> Tensor:

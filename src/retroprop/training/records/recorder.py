@@ -94,7 +94,9 @@ class Recorder:
             problem = self.problem.at_update(self.updates[-1])
             state = self._state if moments == 1 else self._state.take(np.tile(np.arange(len(self._state)), moments))
             found |= self._losses_and_scores(problem, state, weights, [name for name in on_rows if name in MEASURED])
-            found |= derivatives.measure(problem, state, weights, [name for name in on_rows if name not in MEASURED])
+            found |= derivatives.measure(
+                problem, self.engine, state, weights, [name for name in on_rows if name not in MEASURED]
+            )
             found = {name: found[name] for name in on_rows}
         if wanted := request.parameters(self.problem):
             parts = dict(zip(self.problem.parameter_names, unflatten(weights.cpu(), self.problem.shapes), strict=True))
