@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: book test fuzz examples lint bench gpu
+.PHONY: book test slow fuzz examples lint bench gpu
 
 book: .venv/.package
 	$(BIN)/retroprop book
 
 test: .venv/.extras
-	$(BIN)/pytest -q -n 2 -m "not examples"
+	$(BIN)/pytest -q -n 2 -m "not examples and not slow"
+
+slow: .venv/.extras
+	$(BIN)/pytest -q -n 2 -m "slow and not examples"
 
 fuzz: .venv/.extras
 	@seed=$(or $(SEED),$$($(BIN)/python -c "import secrets; print(secrets.randbelow(10**9))")); \

@@ -63,7 +63,7 @@ def cases(options):
     dtypes = (torch.float32, torch.float64)
     tasks = [{"sizes": sizes, "rows": 256} for sizes in one_net.ONLINE]
     tasks += [{"sizes": drawn(widest), "rows": 256, "dtype": dtype} for widest in (12, 60, 300) for dtype in dtypes]
-    for sizes, batch, _ in one_net.BATCHES:
+    for sizes, batch in one_net.BATCHES:
         tasks += [{"sizes": sizes, "rows": 2048, "batch": batch, "optimizer": rule} for rule in ("sgd", "adam")]
     for widest in (20, 100, 500):
         for rule, dtype in zip(("adam", "sgd"), dtypes, strict=True):
