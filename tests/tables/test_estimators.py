@@ -1,17 +1,22 @@
 import io
 import pickle
+import threading
 
+import joblib
 import numpy as np
 import pandas as pd
 import pytest
 import torch
-from sklearn.datasets import load_wine
-from sklearn.model_selection import GridSearchCV, KFold, cross_val_score
+from scipy import sparse
+from sklearn.datasets import load_wine, make_friedman1
+from sklearn.model_selection import GridSearchCV, KFold, cross_val_score, train_test_split
+from sklearn.neighbors import KNeighborsRegressor
 from sklearn.pipeline import make_pipeline
 from sklearn.preprocessing import StandardScaler
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 import retroprop as rp
+from retroprop.training.sweeps.blocks import Block
 
 
 def shop(count=300, seed=0):
@@ -48,7 +53,8 @@ def test_raw_frames():
     assert regressor.score(new, new_price) > 0.95
     assert classifier.score(new, new_label) > 0.95
     assert np.array_equal(regressor.predict(new[["colour", "size"]]), regressor.predict(new))
-    assert np.isfinite(regressor.predict(new.assign(colour="never seen", size=None))).all()
+    with pytest.warns(UserWarning, match="'colour': 300 of 300 values are unknown"):
+        assert np.isfinite(regressor.predict(new.assign(colour="never seen", size=None))).all()
     assert classifier.predict_proba(new).sum(1) == pytest.approx(1)
     assert isinstance(classifier.net_, torch.nn.Module)
     assert classifier.net_(classifier.inputs(new)).detach().numpy() == pytest.approx(
@@ -150,3 +156,69 @@ def test_masked_targets_and_weights_are_refused(estimator):
         estimator().fit(x, [1, 2, 2, 1], sample_weight=masked)
     with pytest.raises(ValueError, match=r"y has a masked \(missing\) value at row 2"):
         estimator(epochs=1).fit(x, [1, 2, 2, 1]).score(x, masked)
+
+
+def test_useless_columns_do_little_harm():
+    x, y = make_friedman1(1400, 50, noise=1, random_state=0)
+    model = rp.Regressor(members=2, random_state=0).fit(x[:900], y[:900])
+    assert np.sqrt(np.mean((model.predict(x[900:]) - y[900:]) ** 2)) < 1.5  # the noise alone gives 1
+
+
+def test_a_wave_without_noise_is_followed_more_closely_than_by_two_neighbours():
+    x = np.arange(0, 1805, 5)[:, None]
+    x, new, y, new_y = train_test_split(x, x[:, 0] * np.sin(np.radians(x[:, 0])), test_size=0.2, random_state=0)
+    ours, neighbours = (m.fit(x, y).score(new, new_y) for m in (rp.Regressor(random_state=0), KNeighborsRegressor(2)))
+    assert ours > neighbours
+
+
+def test_a_sparse_matrix_counts_as_its_dense_array():
+    x = sparse.random_array((30, 6), density=0.4, rng=0, format="csc")
+    y = x.toarray()[:, :2] > 0
+    found, expected = (
+        rp.Classifier(epochs=5, random_state=0).fit(*rows) for rows in ((x, sparse.csr_array(y)), (x.toarray(), y))
+    )
+    assert np.array_equal(found.outputs(x), expected.outputs(x.toarray()))
+    with pytest.raises(ValueError, match="which is the limit"):
+        found.fit(sparse.csr_array((10**6, 5000)), np.zeros(10**6))
+
+
+def test_columns_are_named_by_a_pandas_index(tmp_path):
+    frame, price, _ = shop(30)
+    model = rp.Regressor(epochs=1, categorical=frame.columns[1:], ignore=frame.columns[:1]).fit(frame, price)
+    rp.save(model, tmp_path / "model")
+    kinds = [kind for _, kind, _ in rp.load(tmp_path / "model").preparation_.columns.describe()]
+    assert kinds == ["ignored", "category", "category"]
+
+
+@pytest.mark.parametrize("labels", [("no", "yes"), ("0", "1"), (False, True)])
+def test_class_weights_are_weights_of_rows(labels):
+    x, y = np.random.default_rng(0).normal(size=(30, 2)), np.resize(labels, 30)
+    by_class = rp.Classifier(epochs=5, class_weight={labels[1]: 3}, random_state=0).fit(x, y)
+    by_row = rp.Classifier(epochs=5, random_state=0).fit(x, y, np.resize([1, 3], 30))
+    assert np.array_equal(by_class.outputs(x), by_row.outputs(x))
+    with pytest.raises(ValueError, match="class_weight names 'maybe'"):
+        by_class.set_params(class_weight={"maybe": 2}).fit(x, y)
+    with pytest.raises(ValueError, match="0 or more"):
+        by_class.set_params(class_weight={labels[0]: -1}).fit(x, y)
+
+
+def test_without_a_random_state_the_seed_comes_from_numpys_global_generator(monkeypatch):
+    x = np.random.default_rng(0).normal(size=(30, 2))
+
+    def two_fits():
+        monkeypatch.setattr(np.random.mtrand, "_rand", np.random.RandomState(7))
+        return [rp.Regressor(epochs=2).fit(x, x[:, 0]).predict(x) for _ in range(2)]
+
+    first, second = two_fits()
+    assert not np.array_equal(first, second)
+    assert np.array_equal(two_fits(), [first, second])
+
+
+def test_n_jobs_follows_joblibs_setting_and_changes_no_answer(monkeypatch):
+    x, threads, train = np.random.default_rng(0).normal(size=(60, 2)), set(), Block.train
+    monkeypatch.setattr(Block, "train", lambda *given: threads.add(threading.get_ident()) or train(*given))
+    with joblib.parallel_config(n_jobs=1):
+        alone = rp.Regressor(epochs=2, random_state=0).fit(x, x[:, 0])
+    assert threads == {threading.get_ident()}
+    assert np.array_equal(rp.Regressor(epochs=2, random_state=0, n_jobs=2).fit(x, x[:, 0]).predict(x), alone.predict(x))
+    assert len(threads) > 1

@@ -39,18 +39,26 @@ class _Answerer:
     """An ensemble's weights in float64, ready to run. Neighbouring members of one shape share a kernel."""
 
     def __init__(self, members: Any) -> None:
-        self.groups: list[tuple[slice, CompiledAnswers | _EagerAnswers]] = []
+        self.groups: list[tuple[slice, int, CompiledAnswers | _EagerAnswers]] = []
         networks, first = list(map(inspect, members)), 0
-        inputs, *_, self.outputs = networks[0].plain_architecture.sizes
-        self.width = padded_width(inputs, least_step=8)
+        edited = any(network.obstacle for network in networks)  # as by pruning
+        self.inputs, *_, self.outputs = networks[0].plain_architecture.sizes
+        self.width = padded_width(self.inputs, least_step=8)
         for architecture, alike in groupby(networks, lambda network: network.plain_architecture):
-            weights = torch.stack([network.read() for network in alike]).double()
-            weights = rewired(architecture, weights, first_of(inputs, self.width))
+            weights = torch.stack([_flat_weights(network.module) for network in alike]).double()
+            used = architecture.with_weights(weights)[0].weight.flatten(0, 1).any(0).nonzero()
+            width = padded_width(int(used[-1]) + 1 if len(used) else 1, least_step=8)  # some nets take no ramps
+            weights = rewired(architecture, weights, first_of(self.inputs, width))
             places = slice(first, first := first + len(weights))
-            self.groups.append((places, _answers(with_inputs(architecture, self.width), weights)))
+            self.groups.append((places, width, _answers(with_inputs(architecture, width), weights)))
         # A user's own activation may read a variable that changes.
         built_in = all(f.built_in for net in members for f in net.activations)
-        self.snapshot = Snapshot(members) if built_in and weights.is_cpu else None
+        self.snapshot = Snapshot(members) if built_in and weights.is_cpu and not edited else None
+
+
+def _flat_weights(net: Any) -> Tensor:
+    parts = (part for layer in net.layers for part in (layer.weight, layer.bias) if part is not None)
+    return torch.cat([part.detach().flatten() for part in parts])
 
 
 def _answers(architecture: Architecture, weights: Tensor) -> CompiledAnswers | _EagerAnswers:
@@ -67,19 +75,20 @@ _answerers: WeakKeyDictionary[Ensemble, _Answerer] = WeakKeyDictionary()
 
 def ensemble_outputs(ensemble: Ensemble, parsed: Parsed, n_jobs: int | None) -> np.ndarray:
     """[rows, outputs], in float64."""
-    answerer, members = _answerers.get(ensemble), list(ensemble.members)
+    answerer, members = _answerers.get(ensemble), [*ensemble.members._modules.values()]
     if not (answerer and answerer.snapshot and answerer.snapshot.matches(members)):
         answerer = _answerers[ensemble] = _Answerer(members)
     shares = ensemble.shares.tolist()
-    shares, padding = np.array(shares) / sum(shares), (0, answerer.width - parsed.encoding.width)
-    if len(shares) != len(members) or parsed.encoding.width != members[0].sizes[0]:
+    shares = np.divide(shares, sum(shares))
+    if len(shares) != len(members) or parsed.encoding.width != answerer.inputs:
         raise ValueError("net_ was changed, and no longer fits its shares or the table's columns")
     outputs = np.zeros((len(parsed.numbers), answerer.outputs))
 
     def answer(rows: slice) -> None:
-        x = parsed.part(rows).inputs(np.float64, padding=padding)
-        for places, group in answerer.groups:
-            group.add(x, shares[places], outputs[rows])
+        x = np.zeros((len(answers := outputs[rows]), answerer.width))
+        parsed.encoding.transform(parsed.numbers[rows], parsed.codes[rows], x)
+        for places, width, group in answerer.groups:
+            group.add(np.ascontiguousarray(x[:, :width]), shares[places], answers)
 
     if len(chunks := parsed.chunks()) == 1:
         answer(chunks[0])

@@ -1,5 +1,7 @@
 """Trains a few candidate settings on the folds of a table, as one population, and blends the best."""
 
+import math
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cache, cached_property, partial
 from typing import Any
@@ -10,7 +12,6 @@ import torch
 from torch import Tensor
 
 from retroprop.api.sweep_options import make_grid
-from retroprop.api.sweep_result import SweepResult
 from retroprop.api.sweep_shapes import Shape
 from retroprop.api.sweeping import run_sweep
 from retroprop.networks.architecture import Architecture
@@ -20,9 +21,10 @@ from retroprop.networks.inspection import inspect
 from retroprop.networks.mlp import MLP, Layered
 from retroprop.tables.estimators.candidates import Candidate
 from retroprop.tables.estimators.coding import Targets
+from retroprop.tables.estimators.encoding import Encoding
 from retroprop.tables.estimators.gates import Gated, SeededFactory
 from retroprop.tables.estimators.preparation import Parsed
-from retroprop.tables.estimators.widths import first_of, padded_width, rewired, with_inputs
+from retroprop.tables.estimators.widths import padded_width, rewired, with_inputs
 from retroprop.training.sweeps.grid import Grid, Origin
 
 _BLENDING_ROUNDS = 10
@@ -44,21 +46,23 @@ class Contest:
     like: Tensor
     options: dict[str, Any]
 
-    def run(self, n_jobs: int | None, log_dir: Any, progress: bool | None) -> tuple[Ensemble, pd.DataFrame]:
-        """The blended ensemble, and a table with one row a trained net."""
+    def run(self, n_jobs: int | None, log_dir: Any, progress: bool | None) -> tuple[Ensemble, Encoding, pd.DataFrame]:
+        """The blended ensemble, the encoding of its inputs, and a table with one row a trained net."""
         masks = self._folds() if self.validates else None
         result = run_sweep(grid := self._grid(masks), n_jobs, log_dir, progress)
-        table = result.table
+        table, trained = result.table, cache(result.net)
         sound = (table["status"] != "diverged").to_numpy().reshape(len(self.candidates), -1).all(1)
         if not sound.any():
             raise ValueError("training diverged; leave lr at its default, or lower it")
-        shares = sound * 1.0 if masks is None else self._blend(result, grid, masks, sound)
-        table["ramps"] = np.repeat([candidate.ramps for candidate in self.candidates], self.members)
+        shares = sound * 1.0 if masks is None else self._blend(trained, grid, masks, sound)
+        table["ramps"] = np.repeat([candidate.ramp_step > 0 for candidate in self.candidates], self.members)
         table["share"] = np.repeat(shares / shares.sum() / self.members, self.members)
         chosen = np.flatnonzero(table["share"]).tolist()
-        width = self.parsed.encoding.width_with(table["ramps"][chosen].any())
-        nets = [self._widened(result.net(k), self.candidates[k // self.members], width) for k in chosen]
-        return Ensemble(nets, table["share"][chosen].tolist()), table
+        encoding = self.parsed.encoding.thinned(
+            math.gcd(*(self.candidates[k // self.members].ramp_step for k in chosen))
+        )
+        nets = [self._plain(trained(k), self.candidates[k // self.members], encoding) for k in chosen]
+        return Ensemble(nets, table["share"][chosen].tolist()), encoding, table
 
     def _folds(self) -> np.ndarray:
         """[members, rows]: True on the rows that stop a member. Few members still hold out only a fifth each."""
@@ -87,7 +91,7 @@ class Contest:
         inputs, y = cache(self._inputs), torch.from_numpy(self._filled(self.targets.values, "edge")).to(self.like)
         settings = []
         for candidate, batch_size in zip(self.candidates, self.batch_sizes, strict=True):
-            x = inputs(candidate.ramps)
+            x = inputs(candidate.ramp_step)
             sizes = [x.shape[1], *candidate.hidden_layers, y.shape[1]]
             plain = Shape(Architecture.of(sizes, candidate.activation, self.targets.output))
             options = self.options | candidate.recipe() | {"batch_size": batch_size}
@@ -101,14 +105,15 @@ class Contest:
             settings.append(setting._replace(labels={"candidate": candidate.name} | setting.labels | labels))
         return replace(grid, settings=settings, scored=False)
 
-    def _inputs(self, ramps: bool) -> Tensor:
-        width, dtype = self.parsed.encoding.width_with(ramps), str(self.like.dtype).removeprefix("torch.")
+    def _inputs(self, ramp_step: int) -> Tensor:
+        parsed = self.parsed._replace(encoding=self.parsed.encoding.thinned(ramp_step))
+        width, dtype = parsed.encoding.width, str(self.like.dtype).removeprefix("torch.")
         padding = (self._spare_rows, padded_width(width) - width)
-        return torch.from_numpy(self.parsed.inputs(dtype, ramps, padding)).to(self.like)
+        return torch.from_numpy(parsed.inputs(dtype, padding=padding)).to(self.like)
 
     def _gated(self, sizes: list[int], candidate: Candidate) -> Shape:
         assert candidate.gates
-        encoding = self.parsed.encoding
+        encoding = self.parsed.encoding.thinned(candidate.ramp_step)
         owners = np.pad(encoding.owners, (0, sizes[0] - encoding.width))
         scales = np.where(np.arange(sizes[0]) < encoding.plain_width, 1.0, candidate.gates.ramp_scale)
         options: dict[str, Any] = {"activation": candidate.activation, "output": self.targets.output}
@@ -116,7 +121,7 @@ class Contest:
         factory = SeededFactory(partial(_gated_net, sizes, options, owners, scales))
         return Shape(None, Origin(factory=factory), inspect(factory(0)))
 
-    def _blend(self, result: SweepResult, grid: Grid, masks: np.ndarray, sound: np.ndarray) -> np.ndarray:
+    def _blend(self, trained: Callable, grid: Grid, masks: np.ndarray, sound: np.ndarray) -> np.ndarray:
         """Picks candidates, with repeats, that most lower the held-out loss (Caruana and others 2004)."""
         rows = np.flatnonzero(masks.any(0))
         rows = rows[:: rows.size * self.targets.values.shape[1] // _MOST_BLENDING_VALUES | 1]
@@ -126,7 +131,7 @@ class Contest:
             x = grid.settings[number].problem.training.x
             for member, mask in enumerate(masks[:, rows]):
                 with torch.no_grad():
-                    answers[place, mask] = result.net(number * self.members + member)(x[rows[mask]]).cpu().numpy()
+                    answers[place, mask] = trained(number * self.members + member)(x[rows[mask]]).cpu().numpy()
         error = partial(_error, y=y, weights=None if self.weights is None else self.weights[rows])
         counts, total = np.zeros(len(sound)), np.zeros(y.shape)
         for picked in range(1, _BLENDING_ROUNDS + 1):
@@ -135,12 +140,12 @@ class Contest:
             total += answers[best]
         return counts
 
-    def _widened(self, net: Any, candidate: Candidate, width: int) -> Layered:
-        """The same net without its gates and padding, and with weights of 0 on any ramps that it did not see."""
+    def _plain(self, net: Any, candidate: Candidate, encoding: Encoding) -> Layered:
+        """A net that gives the same answers, without gates or padding, on the inputs of this encoding."""
         net = net.folded() if candidate.gates else net
-        network, used = inspect(net), self.parsed.encoding.width_with(candidate.ramps)
-        weights = rewired(network.plain_architecture, network.read(), first_of(used, width))
-        return build(with_inputs(network.plain_architecture, width), weights, net.seed)
+        network, parts = inspect(net), encoding.parts_of(self.parsed.encoding.thinned(candidate.ramp_step))
+        weights = rewired(network.plain_architecture, network.read(), *parts)
+        return build(with_inputs(network.plain_architecture, encoding.width), weights, net.seed)
 
 
 def _gated_net(sizes: list[int], options: dict[str, Any], owners: np.ndarray, scales: np.ndarray, seed: int) -> Gated:

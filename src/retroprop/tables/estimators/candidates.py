@@ -17,9 +17,9 @@ class Candidate(NamedTuple):
     weight_decay: float
     activation: str | Activation
     init_scale: float
-    ramps: bool = False
+    ramp_step: int = 0  # it joins so many neighbouring ramps into one, or at 0 takes none
     gates: Gates | None = None
-    batch_share: float = 1.0  # of the automatic batch size
+    short_batches: bool = False
     optimizer: str | UpdateRule = adam((0.9, 0.99), decoupled=True)
     hidden_layers: tuple[int, ...] = (64, 64)
 
@@ -28,9 +28,9 @@ class Candidate(NamedTuple):
 
 
 CANDIDATES = (
-    Candidate("gated", 0.02, 0.03, "relu", 0.5, ramps=True, gates=Gates(0.02, 0.005, 0.3)),
-    Candidate("sparse", 0.02, 0.01, "relu", 0.5, ramps=True, gates=Gates(0.04, 0.02, 0.5)),
-    Candidate("smooth", 0.01, 0.03, "silu", 1.0, batch_share=0.5),
+    Candidate("gated", 0.02, 0.03, "relu", 0.5, ramp_step=2, gates=Gates(0.02, 0.005, 0.3)),
+    Candidate("sparse", 0.03, 0.01, "relu", 0.5, ramp_step=1, gates=Gates(0.04, 0.02, 0.5), hidden_layers=(32, 32)),
+    Candidate("smooth", 0.01, 0.03, "silu", 1.0, short_batches=True),
 )
 # With too few rows to choose by, and for rows that come a few at a time.
 LONE_CANDIDATE = Candidate("lone", 0.01, 0.01, "silu", 0.5)
@@ -57,10 +57,13 @@ def automatic_members(rows: int) -> int:
     return 8 if FEWEST_ROWS_TO_VALIDATE <= rows <= 10_000 else 5
 
 
-def automatic_batch_size(rows: int) -> int:
-    return 64 if rows <= 20_000 else 256
+def automatic_batch_size(rows: int, short: bool = False) -> int:
+    """Short batches make more updates in the same epochs, which a smooth curve on few rows needs."""
+    usual = 64 if rows <= 20_000 else 256
+    return usual // (4 if rows <= 300 else 2) if short else usual
 
 
 def automatic_epochs(rows: int, batch_rows: int) -> int:
     """About 1,500 updates for a small table, 20 epochs for a middling one, and 4 for a very large one."""
-    return max(min(500, 1500 // ceil_div(rows, batch_rows)), min(20, 1_000_000 // rows), 4)
+    most = 200 if rows >= FEWEST_ROWS_TO_VALIDATE else 1000
+    return max(min(most, 1500 // ceil_div(rows, batch_rows)), min(20, 1_000_000 // rows), 4)

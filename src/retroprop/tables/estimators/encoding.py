@@ -1,5 +1,6 @@
 """From a table's numbers and category codes to a net's inputs, fitted on the training rows alone."""
 
+from bisect import bisect_right
 from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,8 +11,10 @@ import numpy as np
 from retroprop.tables.reading.novelty import number_ranges
 
 _SOFT_LIMIT = 3.0  # in spreads: an outlier is bent toward this, so that it cannot swamp a layer
+_LARGEST = 1e100  # so that a square is finite
 _BINS = 32
-_MOST_RAMPS = 128
+_MOST_RAMPS, _RAMPS_OF_A_LONG_TABLE = 256, 64
+_MOST_RAMP_VALUES = 2**25  # rows times ramps, beyond which a table gets fewer ramps to save memory
 _FITTED_ROWS = 100_000
 
 
@@ -42,7 +45,8 @@ class Encoding:
     @classmethod
     def fit(cls, numbers: np.ndarray, level_counts: list[int], weights: np.ndarray | None = None) -> "Encoding":
         """A row of weight 2 counts as that row twice."""
-        bins = max(1, min(_BINS, _MOST_RAMPS // max(1, numbers.shape[1])))
+        ramps = min(_MOST_RAMPS, max(_RAMPS_OF_A_LONG_TABLE, _MOST_RAMP_VALUES // len(numbers)))
+        bins = max(1, min(_BINS, ramps // max(1, numbers.shape[1])))
         weights = np.ones(len(numbers)) if weights is None else weights
         centres, spreads, edges = [], [], []
         for column in numbers.T:
@@ -86,13 +90,17 @@ class Encoding:
     def transform(self, numbers: np.ndarray, codes: np.ndarray, inputs: np.ndarray, ramps: bool = True) -> None:
         """Fills the first columns of `inputs`, which holds zeros."""
         width, (centres, spreads) = self.width_with(ramps), self._scales
-        if (missing := np.isnan(numbers)).any():
-            numbers = np.where(missing, centres, numbers)
-            inputs[:, len(centres) : len(centres) + len(self.flagged)] = missing[:, self.flagged]
         scaled = numbers - centres
         scaled /= spreads
-        scaled.clip(-1e100, 1e100, out=scaled)  # so that its square is finite
-        root = scaled * scaled
+        root = np.abs(scaled)
+        if not root.max(initial=0) < _LARGEST:  # some cell is missing or huge
+            missing = np.isnan(numbers)
+            inputs[:, len(centres) : len(centres) + len(self.flagged)] = missing[:, self.flagged]
+            numbers, scaled = (
+                np.where(missing, centres, numbers),
+                np.where(missing, 0, scaled).clip(-_LARGEST, _LARGEST),
+            )
+        np.multiply(scaled, scaled, out=root)
         root *= _SOFT_LIMIT**-2
         root += 1
         np.divide(scaled, np.sqrt(root, out=root), out=inputs[:, : len(centres)])
@@ -107,8 +115,22 @@ class Encoding:
             risen /= high - low
             np.subtract(risen.clip(0, 1, out=risen), 0.5, out=inputs[:, self.plain_width : width])
 
-    def without_ramps(self) -> "Encoding":
-        return replace(self, edges=[[] for _ in self.edges])
+    def thinned(self, step: int) -> "Encoding":
+        """With every `step` neighbouring ramps joined into one, or at a step of 0, with none."""
+        edges = [cuts[:-1:step] + cuts[-1:] if step and len(cuts) > step else [] for cuts in self.edges]
+        return replace(self, edges=edges)
+
+    def parts_of(self, thinned: "Encoding") -> tuple[np.ndarray, np.ndarray]:
+        """Each of its inputs is a weighted sum of ours. So for each of ours: the one that it adds to, or −1, and by
+        what factor."""
+        places, factors, start = list(range(self.plain_width)), [1.0] * self.plain_width, self.plain_width
+        for own, wider in zip(self.edges, thinned.edges, strict=True):
+            for low, high in pairwise(own):
+                k = bisect_right(wider, low) - 1
+                places.append(start + k if wider else -1)
+                factors.append((high - low) / (wider[k + 1] - wider[k]) if wider else 0.0)
+            start += len(wider[1:])
+        return np.array(places), np.array(factors)
 
     @cached_property
     def range_array(self) -> np.ndarray:

@@ -1,5 +1,6 @@
 """A net that learns which columns matter."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,8 +26,9 @@ class Gates(NamedTuple):
     ramp_scale: float
 
     def l1(self, rows: int) -> dict[str, float]:
-        # A useless column's gradient is noise, which shrinks with the square root of the rows.
-        share = _GATE_SPEED / rows**0.5
+        # A useless column's gradient is noise, which shrinks with the square root of the rows. Rounding that to a
+        # power of 2 spares most later fits from tracing their step again.
+        share = _GATE_SPEED / 2 ** round(math.log2(rows) / 2)
         return {"column_gates": share * self.column_l1, "input_gates": share * self.input_l1}
 
 

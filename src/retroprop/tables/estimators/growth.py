@@ -43,7 +43,7 @@ def grown(
     for name in refitted:
         places.pop((name, "value"), None)
     sources = np.array([places.get(key, -1) for key in encoding.input_keys(*after)])
-    return Preparation(columns, encoding), replace(parsed, encoding=encoding), sources if sources.min() < 0 else None
+    return Preparation(columns, encoding), parsed._replace(encoding=encoding), sources if sources.min() < 0 else None
 
 
 def _is_dormant(column: Column) -> bool:
@@ -108,7 +108,7 @@ def _grown_encoding(
         ranges[:, k] = low, high = np.fmin(low, seen[0]), np.fmax(high, seen[1])
         source = old
         if place is None or (old.ranges and not seen[0] < seen[1] and low <= high and (low, high) != seen):
-            source, place = Encoding.fit(np.append(numbers[:, k], seen[0])[:, None], []).without_ramps(), 0
+            source, place = Encoding.fit(np.append(numbers[:, k], seen[0])[:, None], []).thinned(0), 0
             refitted.append(name)
         centres.append(source.centres[place])
         spreads.append(source.spreads[place])

@@ -30,8 +30,8 @@ class _FedEngine(CompiledEngine):
         rows = len(x)
         self.batching = Batching.of(rows, self.problem.config.batch_rows(rows), self.plan.schedule.tiling.rows)
         self._arguments |= self.batching._asdict()
-        self._arguments |= {"training_x": x, "training_y": y, "training_rows": rows}
-        self._arguments["training_weights"] = row_weights.repeat(self.lanes)
+        self._arguments |= {"batches_x": x, "batches_y": y, "batches_rows": rows}
+        self._arguments["batches_weights"] = row_weights.repeat(self.lanes)
 
     @property
     def laid_out_weights(self) -> np.ndarray:
@@ -98,6 +98,7 @@ class Learner:
         """From the net's weights as they are now."""
         self._rest()
         network, inputs = inspect(self.net), self.net.sizes[0]
+        network.require_plain("partial_fit")
         weights = rewired(network.plain_architecture, network.read(), first_of(inputs, x.shape[1]))[None]
         architecture = with_inputs(network.plain_architecture, x.shape[1])
         config = Config.of(architecture, self.options)

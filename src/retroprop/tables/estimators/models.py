@@ -94,9 +94,9 @@ class _Estimator(MultiOutputMixin, BaseEstimator, ABC):
         validates = self.early_stopping and len(y) >= candidates.FEWEST_ROWS_TO_VALIDATE
         chosen = self._candidates(candidates.CANDIDATES if validates else (candidates.LONE_CANDIDATE,))
         optimizer = find_optimizer(chosen[0].optimizer)
-        batch_size = self._batch_size(None if optimizer.full_batch else candidates.automatic_batch_size(len(y)))
-        shares = [candidate.batch_share if self.batch_size == "auto" else 1 for candidate in chosen]
-        batch_sizes = [batch_size and int(batch_size * share) for share in shares]
+        automatic = [candidates.automatic_batch_size(len(y), candidate.short_batches) for candidate in chosen]
+        batch_sizes = [self._batch_size(None if optimizer.full_batch else size) for size in automatic]
+        batch_size = batch_sizes[0]
         epochs = candidates.automatic_epochs(len(y), batch_size or len(y)) if self.epochs is None else self.epochs
         check_count("epochs", epochs)
         options: dict[str, Any] = {"method": self.method, "epochs": epochs}
@@ -109,9 +109,8 @@ class _Estimator(MultiOutputMixin, BaseEstimator, ABC):
         contest = Contest(
             parsed, targets, weights, chosen, members, validates, batch_sizes, self._seed(), like, options
         )
-        self.net_, self.members_ = contest.run(self.n_jobs, self.log_dir, self.progress)
-        if not (self.members_["ramps"] & (self.members_["share"] > 0)).any():
-            self.preparation_ = self.preparation_.without_ramps()
+        self.net_, encoding, self.members_ = contest.run(self.n_jobs, self.log_dir, self.progress)
+        self.preparation_ = Preparation(self.preparation_.columns, encoding)
 
     def _learn_more(self, table: Table, y: np.ndarray, weights: np.ndarray | None) -> Self:
         table, y, weights = _without_idle_rows(table, y, self._weights(y, weights))
@@ -314,7 +313,7 @@ def _listed(names: Any) -> list[Hashable]:
 def _is_ready(X: Any, columns: int) -> bool:
     """Whether scikit-learn's slower checks would pass these numbers."""
     is_table = type(X) is np.ndarray and X.shape[1:] == (columns,) and len(X) > 0
-    return is_table and X.dtype.kind in "fiub" and not np.isinf(X).any()
+    return is_table and X.dtype.kind in "fiub" and not np.count_nonzero(np.isinf(X))
 
 
 def _holds_text(X: Any) -> bool:

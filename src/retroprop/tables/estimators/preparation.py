@@ -3,7 +3,7 @@
 from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import pandas as pd
@@ -13,7 +13,7 @@ from retroprop.tables.reading import limits
 from retroprop.tables.reading.columns import Columns
 
 Table: TypeAlias = pd.DataFrame | np.ndarray  # an array holds only numbers, with NaN for missing ones
-_NUMBERS_AT_ONCE = 2**18  # so that they stay in the cache
+_NUMBERS_AT_ONCE = 2**17  # so that they stay in the cache
 
 
 @dataclass(frozen=True)
@@ -38,8 +38,8 @@ class Preparation:
         encoding = Encoding.fit(numbers, columns.level_counts if columns else [], weights)
         return cls(columns, encoding), Parsed(encoding, numbers, codes)
 
-    def without_ramps(self) -> "Preparation":
-        return replace(self, encoding=self.encoding.without_ramps())
+    def thinned(self, step: int) -> "Preparation":
+        return replace(self, encoding=self.encoding.thinned(step))
 
     def parse(self, table: Table) -> "Parsed":
         if self._plain_names and list(table.columns) == self._plain_names:  # type: ignore[union-attr]
@@ -55,8 +55,7 @@ class Preparation:
         return [column.name for column in columns] * all(c.kind == "number" and not c.unit for c in columns)
 
 
-@dataclass(frozen=True)
-class Parsed:
+class Parsed(NamedTuple):
     """Rows as numbers and codes, which are far smaller than the inputs that they become."""
 
     encoding: Encoding
@@ -66,9 +65,6 @@ class Parsed:
     def chunks(self) -> list[slice]:
         step = max(1, _NUMBERS_AT_ONCE // max(self.encoding.width, 64))
         return [slice(first, first + step) for first in range(0, len(self.numbers), step)]
-
-    def part(self, rows: slice) -> "Parsed":
-        return Parsed(self.encoding, self.numbers[rows], self.codes[rows])
 
     def inputs(self, dtype: Any, ramps: bool = True, padding: tuple[int, int] = (0, 0)) -> np.ndarray:
         """[rows, inputs], followed by so many rows and columns of zeros as `padding` says."""

@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 from torch import Tensor
 
 
@@ -23,7 +24,7 @@ class Snapshot:
         return (
             [tensor.data_ptr() for tensor in tensors] == self._addresses
             and activations == self._activations
-            and all(array.tobytes() == values for array, values in zip(self.arrays, self._values, strict=True))
+            and all(map(bytes.__eq__, map(np.ndarray.tobytes, self.arrays), self._values))
         )
 
 
@@ -31,6 +32,6 @@ def _parts(nets: Iterable[Any]) -> tuple[list[Tensor], list]:
     tensors, activations = [], []
     for net in nets:
         activations.append(net.activations)
-        for layer in net.layers:
-            tensors += [part for part in (layer.weight, layer.bias) if part is not None]
+        for layer in net._modules["layers"]._modules.values():  # a module's attributes are slow to find
+            tensors += [part for part in layer._parameters.values() if part is not None]
     return tensors, activations

@@ -69,7 +69,7 @@ class Stream:
         table = pd.concat(tables) if isinstance(tables[0], pd.DataFrame) else np.concatenate(tables)
         y, weights = np.concatenate(ys), np.concatenate(all_weights)
         preparation, _ = Preparation.fit_transform(table, weights, *estimator._column_choices())
-        preparation, parsed, _ = grown(preparation.without_ramps(), table, estimator._column_choices()[0])
+        preparation, parsed, _ = grown(preparation.thinned(0), table, estimator._column_choices()[0])
         coding = estimator._coding(y, weights)
         targets, candidate = coding.encode(y), self.candidate
         net = MLP(
@@ -125,5 +125,6 @@ class Stream:
 
 def _with_inputs(net: Any, sources: np.ndarray) -> torch.nn.Module:
     network = inspect(net)
+    network.require_plain("partial_fit")
     weights = rewired(network.plain_architecture, network.read(), sources)
     return build(with_inputs(network.plain_architecture, len(sources)), weights, net.seed)

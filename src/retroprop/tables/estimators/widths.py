@@ -27,8 +27,12 @@ def first_of(kept: int, inputs: int) -> np.ndarray:
     return np.where(places < kept, places, -1)
 
 
-def rewired(architecture: Architecture, flat: Tensor, sources: np.ndarray) -> Tensor:
-    """The flat weights of a net whose input j is this net's input sources[j]. A source of −1 gives weights of 0."""
+def rewired(architecture: Architecture, flat: Tensor, sources: np.ndarray, factors: np.ndarray | None = None) -> Tensor:
+    """The flat weights of a net whose input j is this net's input sources[j]. A source of −1 gives weights of 0.
+
+    Each input's weights are then multiplied by its entry of `factors`.
+    """
     outputs, inputs = architecture.shapes[0]
     first = functional.pad(flat[..., : outputs * inputs].unflatten(-1, (outputs, inputs)), (0, 1))
-    return torch.cat([first[..., sources].flatten(-2), flat[..., outputs * inputs :]], -1)
+    first = first[..., sources] if factors is None else first[..., sources] * torch.from_numpy(factors).to(flat)
+    return torch.cat([first.flatten(-2), flat[..., outputs * inputs :]], -1)

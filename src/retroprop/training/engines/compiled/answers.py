@@ -36,7 +36,7 @@ class CompiledAnswers:
             self._program = Program.of(self._plan, _write_answers, _ARRAYS, _INTEGERS)
             self._idle = [self._launcher()]  # each has its own working memory, so threads never share one
             self._program.require_agreement(partial(self._trial_gap, weights[:2]), TOLERANCE[weights.dtype])
-        self._state = self._idle[0].packed([weights])
+        self._load(weights)
 
     def add(self, x: np.ndarray, shares: np.ndarray, answers: np.ndarray) -> None:
         """Adds each net's outputs, times its share, to `answers`. The arrays are contiguous, in the weights' dtype."""
@@ -44,9 +44,11 @@ class CompiledAnswers:
             launch = self._idle.pop()
         except IndexError:
             launch = self._launcher()
-        arguments = {"state": self._state, "shares": shares, "table_x": x, "table_y": answers}
-        launch(arguments | {"blocks": len(self._state), "table_rows": len(x)})
+        launch(self._arguments | {"shares": shares, "table_x": x, "table_y": answers, "table_rows": len(x)})
         self._idle.append(launch)
+
+    def _load(self, weights: Tensor) -> None:
+        self._arguments = {"state": torch.from_numpy(self._idle[0].packed([weights])), "blocks": len(weights)}
 
     def _launcher(self) -> Launcher:
         return Launcher(self._program, self._plan, self._problem.device, 1)
@@ -55,7 +57,7 @@ class CompiledAnswers:
         problem, weights = self._problem, livelier(self._problem, weights)
         x, found = problem.training.x, torch.zeros_like(problem.training.y).numpy()
         shares = np.linspace(0.5, 1, len(weights), dtype=found.dtype)
-        self._state = self._idle[0].packed([weights])
+        self._load(weights)
         self.add(x.numpy(), shares, found)
 
         def in_eager_torch(weights: Tensor) -> np.ndarray:
