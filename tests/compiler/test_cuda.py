@@ -1,98 +1,147 @@
-"""Without a GPU: the kernels' CUDA form, in numba's simulator and through its PTX compiler."""
+"""The GPU's kernels. Their LLVM text runs on the make-believe driver, and NVIDIA's own assembler takes their PTX."""
 
-from importlib.util import find_spec
+import time
+from contextlib import nullcontext
+from functools import partial
 
+import numpy as np
+import pandas as pd
 import pytest
+import torch
 
-from tests.support import python
+import retroprop as rp
+from retroprop.compiler import cuda, ptx
+from retroprop.compiler.graph import NotCompilable
+from retroprop.training.engines.compiled import launching
+from tests.devices.make_believe import forget_kernels, make_believe
+from tests.devices.scenarios import module, wave
+from tests.layers.cases import CASES, LAYERS, assert_same, built, plain_loop
 
-pytestmark = pytest.mark.skipif(not find_spec("numba_cuda"), reason="needs the cuda extra")
-CASES = """
-import numpy as np, torch, retroprop as rp
-x, y = rp.datasets.xor()
+needs_the_extra = pytest.mark.skipif(not ptx.has_cuda_extra(), reason="needs the cuda extra")
+WORLDS = [pytest.param(make_believe, id="cuda"), pytest.param(nullcontext, id="real cuda", marks=pytest.mark.gpu)]
+XOR = x, y = rp.datasets.xor()
+MOST_SECONDS = 10  # of CPU time, from LLVM's text to PTX
+COMMON_LAYERS = ("dense", "layer norm", "embedding", "conv2d", "max pool 2d", "GRU cell", "causal attention")
+UNCOMPILED_LAYERS = ("batch norm",)  # it moves its running statistics
+
 
 def odd(s):
     whole, flags = (3 * s).int(), torch.logical_xor(s > 0, s.floor()) | s.isnan()
     others = s.round() + s.ceil() + s.trunc() + s.atan() + s.sin() + s.expm1().clamp(max=2) + (s.abs() + 1) ** 0.3
-    return s + 0.01 * (others + (~whole & 5) - whole.long().abs() + ~flags + flags.any(-1, keepdim=True))
-
-class Module(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embed, self.slide = torch.nn.Embedding(2, 2), torch.nn.Conv1d(2, 2, 2, padding=1)
-        self.norm, self.drop, self.last = torch.nn.LayerNorm(3), torch.nn.Dropout(0.2), torch.nn.Linear(5, 1)
-
-    def forward(self, x):
-        h = self.drop(self.norm(self.slide(self.embed(x)))).tanh()
-        return self.last(torch.cat([h[:, 0].flip(1), h.amax(2)], 1))
-
-cases = [
-    dict(sizes=[2, 2, 1], lr=[0.5, 2], target_loss=0.13, dtype=torch.float64),
-    dict(sizes=[2, 3, 2], activation="gelu", output="softmax", loss="cross_entropy", optimizer="adam", lr=0.1,
-         batch_size=3, validation_masks=np.eye(4)[:3], patience=1, dtype=torch.float32),
-    dict(sizes=[2, 3, 1], activation=rp.Activation(odd, lambda s, a: 1.0), row_weights=[1, 0, 2, 1], momentum=0.5,
-         shuffle_seed=3, validation=(x[:3], y[:3]), dtype=torch.float64),
-    dict(sizes=Module, x=torch.as_tensor(x).long(), batch_size=3, momentum=0.5, epochs=2, dtype=torch.float64),
-]
-cases = [dict(x=x, y=y, seeds=range(3), epochs=3, method=METHOD) | case for case in cases]
-"""
-PROGRAMS = """
-from retroprop.training.engines.compiled import launching
-programs = {}
-launching._first_of_its_kind = lambda program: programs.setdefault(program, program)
-"""
+    return s + 0.01 * (others + s.cos() + (~whole & 5) - whole.long().abs() + ~flags + flags.any(-1, keepdim=True))
 
 
+SWEEPS = {
+    "members that stop": dict(sizes=[2, 2, 1], lr=[0.5, 2], target_loss=0.13, seeds=range(40), epochs=30),
+    "classes": dict(
+        sizes=[2, 3, 2], activation="gelu", output="softmax", loss="cross_entropy", optimizer="adam", lr=0.1
+    )
+    | dict(batch_size=3, validation_masks=np.eye(4)[:3], patience=1, dtype=torch.float32),
+    "odd operations": dict(sizes=[2, 3, 1], activation=rp.Activation(odd, lambda s, a: 1.0), row_weights=[1, 0, 2, 1])
+    | dict(momentum=0.5, shuffle_seed=3, validation=(x[:3], y[:3])),
+    "a wide net": dict(sizes=[2, 400, 1], lr=0.01, seeds=range(33)),
+    "dropout": dict(sizes=partial(module, "cpu"), batch_size=3, momentum=0.5, lr=0.05),
+    "a source": dict(sizes=[2, 3, 1], x=wave, y=None, batch_size=2, steps_per_epoch=3, dtype=torch.float32),
+    "random feedback": dict(sizes=[2, 3, 3, 1], feedback="random"),
+    "direct feedback": dict(sizes=[2, 3, 3, 1], feedback="direct", batch_size=2),
+    "own tables": dict(sizes=[2, 3, 1], x=torch.stack([x, -x, 2 * x]), y=torch.stack([y] * 3)),
+}
+
+
+@pytest.fixture
+def texts(monkeypatch):
+    """Of the kernels that the test builds."""
+    found, build = [], launching.CudaKernel
+    monkeypatch.setattr(launching, "CudaKernel", lambda machine: found.append(machine.module_text()) or build(machine))
+    forget_kernels()
+    return found
+
+
+def assert_assembles(texts):
+    from cuda.bindings import nvjitlink
+
+    assert texts
+    for text in texts:
+        started = time.process_time()
+        code = ptx.to_ptx(text)
+        assert time.process_time() - started < MOST_SECONDS
+        assert b".entry kernel" in code and b".extern" not in code
+        linker = nvjitlink.create(2, ["-arch=sm_90", "-O0"])
+        nvjitlink.add_data(linker, nvjitlink.InputType.PTX, code, len(code), "kernel")
+        nvjitlink.complete(linker)
+        assert nvjitlink.get_linked_cubin_size(linker)
+        nvjitlink.destroy(linker)
+
+
+def swept(name, method, device):
+    options = {"x": x, "y": y, "seeds": range(3), "epochs": 3, "dtype": torch.float64} | SWEEPS[name]
+    return rp.sweep(**options, method=method, device=device)
+
+
+@pytest.mark.parametrize("world", WORLDS)
 @pytest.mark.parametrize("method", ["delta", "autograd"])
-def test_the_simulator_matches_the_cpu(method):
-    code = """
-import pandas as pd
-for case in cases:
-    expected, found = rp.sweep(**case), rp.sweep(**case, engine="cuda")
+@pytest.mark.parametrize("name", SWEEPS)
+def test_a_sweep_matches_the_cpus(name, method, world):
+    expected, tolerance = swept(name, method, "cpu"), 1e-4 if "dtype" in SWEEPS[name] else 1e-11
+    with world():
+        found = swept(name, method, "cuda")
     assert found.engine == "cuda"
-    tolerance = 1e-12 if case["dtype"] == torch.float64 else 1e-4
     pd.testing.assert_frame_equal(found.table, expected.table, rtol=tolerance, atol=0)
-    for member in range(len(found)):
-        states = (result.net(member).state_dict() for result in (found, expected))
-        torch.testing.assert_close(*states, rtol=0, atol=tolerance)
-on_cuda = [program for program in programs if program.plan.schedule.cuda]
-assert all(program.checked for program in on_cuda)
-print(*(program.write.__name__ for program in on_cuda))
-"""
-    printed = python(f"METHOD = {method!r}" + CASES + PROGRAMS + code, NUMBA_ENABLE_CUDASIM=1)
-    assert set(printed.split()) == {"write_training", "_write_totals"}
+    torch.testing.assert_close(found.weights, expected.weights, rtol=0, atol=tolerance)
 
 
-@pytest.mark.parametrize(("method", "number"), [("autograd", 1), ("delta", 2), ("delta", 3)])
-def test_it_compiles_to_ptx(method, number):
-    code = """
-import numba
-from numba import cuda
-from retroprop.compiler.graph import NotCompilable
-from retroprop.training import measures
-from retroprop.training.engines.compiled import graphs, plan, totals
+@needs_the_extra
+@pytest.mark.parametrize("name", SWEEPS)
+def test_a_sweeps_kernels_compile_to_ptx(name, texts):
+    with make_believe():
+        swept(name, "delta", "cuda")
+    assert len(texts) >= 2  # one trains, and the others measure
+    assert_assembles(texts)
 
-# The plans are made for a GPU, and the sweep then runs in torch, since nothing can start them.
-def for_cuda(problem, batch_rows, cuda, weighted, choose=plan.choose_schedule):
-    return choose(problem, batch_rows, True, weighted)
-def refuse(*_):
-    raise NotCompilable("there is no GPU")
-graphs.choose_schedule = totals.choose_schedule = for_cuda
-launching.Program.require_agreement = refuse
-own_totals = measures._totals
-measures._totals = lambda problem, engine, *rest: own_totals(problem, "cuda", *rest)
-rp.sweep(**cases[NUMBER])
-for name, program in {program.write.__name__: program for program in programs}.items():
-    assert program.plan.schedule.cuda
-    real = getattr(numba, program.plan.schedule.real)
-    def kind(array):
-        is_real = array == "state" or array.endswith(("_x", "_y", "_weights"))
-        return (real if is_real else numba.int32 if array == "order" else numba.float64)[::1]
-    signature = (*map(kind, program.arrays), *[numba.int64] * len(program.integers))
-    ptx, _ = cuda.compile_ptx(program.cuda_function(), signature, cc=(9, 0))
-    assert ".entry" in ptx
-    assert (ptx.count("fma.rn.f32") > ptx.count("fma.rn.f64")) == (real == numba.float32)
-    print(name)
-"""
-    printed = python(f"METHOD, NUMBER = {method!r}, {number}" + CASES + PROGRAMS + code)
-    assert printed.split() == ["write_training", "_write_totals"]
+
+def layers():
+    for name in (name for name in LAYERS if name not in UNCOMPILED_LAYERS):
+        yield pytest.param(name, marks=[pytest.mark.slow] * (name not in COMMON_LAYERS))
+
+
+@needs_the_extra
+@pytest.mark.parametrize("world", WORLDS)
+@pytest.mark.parametrize("name", list(layers()))
+def test_each_kind_of_layer_trains_as_in_torch_and_compiles_to_ptx(name, world, texts):
+    net, x, y = built(CASES[name], rows=4)
+    expected, losses = plain_loop(net, x, y, 2, batch=2)
+    method = ("delta", "autograd")[list(LAYERS).index(name) % 2]
+    with world():
+        run = rp.train(net.cuda(), x, y, method=method, engine="cuda", epochs=2, batch_size=2, lr=0.05, shuffle=False)
+        assert_same([part.cpu() for part in net.parameters()], list(expected.parameters()), 1e-9)
+    assert run.losses == pytest.approx(losses, rel=1e-9)
+    assert_assembles(texts)
+
+
+def test_memory_that_a_thread_cannot_hold_is_shared_out_among_the_threads(texts, monkeypatch):
+    monkeypatch.setattr(cuda, "_LOCAL_BYTES", 0)
+    options = {"seeds": range(70), "epochs": 2, "batch_size": 3, "lr": 0.05, "dtype": torch.float64}
+    with make_believe():
+        found = rp.sweep(partial(module, "cpu"), *XOR, device="cuda", **options)
+    assert found.engine == "cuda"
+    assert_same(found.weights, rp.sweep(partial(module, "cpu"), *XOR, **options).weights)
+
+
+@needs_the_extra
+@pytest.mark.skipif(torch.cuda.is_available(), reason="needs a machine without NVIDIA's driver")
+def test_the_real_bindings_take_the_arguments_and_then_miss_the_driver():
+    """They convert their arguments first, so a wrong one would raise a TypeError."""
+    driver = ptx._driver()
+    calls = [
+        ("cuInit", 0),
+        ("cuDeviceGet", 0),
+        ("cuDevicePrimaryCtxRetain", driver.CUdevice(0)),
+        ("cuCtxPushCurrent", driver.CUcontext(0)),
+        ("cuCtxPopCurrent",),
+        ("cuModuleLoadData", b"\0"),
+        ("cuModuleGetFunction", driver.CUmodule(0), b"kernel"),
+        ("cuLaunchKernel", driver.CUfunction(0), 1, 1, 1, 32, 1, 1, 0, 0, 0, 0),
+    ]
+    for name, *arguments in calls:
+        with pytest.raises(NotCompilable, match="NVIDIA's driver"):
+            ptx._call(name, *arguments)

@@ -12,9 +12,9 @@ from retroprop.backprop.checker.examination import check
 from retroprop.backprop.checker.slips import DenseProblem
 from retroprop.backprop.checker.subjects import ModuleSubject, NetSubject, Subject, TapeSubject
 from retroprop.formulas.losses import LOSSES, SQUARED, Loss, Objective
-from retroprop.networks.inputs import as_tensor
+from retroprop.networks.inputs import as_tensor, float64_device
 from retroprop.networks.inspection import inspect
-from retroprop.networks.preserving import copy_of
+from retroprop.networks.preserving import float64_copy
 from retroprop.reports.gradient_report import GradientReport
 
 
@@ -45,7 +45,7 @@ def check_gradients(
     ('fail', "the slope of the activation 'slip' in layer 2 (layers.0)")
     """
     if gradient is None:
-        return report_on(_subject_of_the_delta_way(copy_of(net).double(), x, y, loss, row_weights))
+        return report_on(_subject_of_the_delta_way(float64_copy(net), x, y, loss, row_weights))
     if not (callable(gradient) or gradient == "autograd"):
         raise ValueError(f"gradient is a function of (module, x, y), or 'autograd', not {gradient!r}")
     return report_on(hand_written(net, x, y, gradient if callable(gradient) else None, loss, row_weights))
@@ -73,7 +73,7 @@ def hand_written(
     row_weights: Any = None,
     rate: float | None = None,
 ) -> Subject:
-    device = next(net.parameters(), torch.empty(0)).device
+    device = float64_device(next(net.parameters(), torch.empty(0)).device)
     x, y = (_in_float64(part, device, name) for part, name in ((x, "x"), (y, "y")))
     objective, problem = _objective(net, x, y, loss, row_weights), _dense_problem(net, x, y, loss, row_weights)
     return ModuleSubject(net, objective, x, y, gradient, problem, rate)
@@ -81,7 +81,7 @@ def hand_written(
 
 def _dense_problem(net: nn.Module, x: Any, y: Any, loss: Any, row_weights: Any) -> DenseProblem | None:
     try:
-        network, found, examples, weights = checked_problem(copy_of(net).double(), x, y, loss, row_weights)
+        network, found, examples, weights = checked_problem(float64_copy(net), x, y, loss, row_weights)
     except ValueError:
         return None
     if network.obstacle or examples.x.ndim != 2:
@@ -100,8 +100,10 @@ def _subject_of_the_delta_way(net: nn.Module, x: Any, y: Any, loss: Any, row_wei
 
 
 def _in_float64(values: Any, device: torch.device, name: str) -> Any:
-    if values is None or (isinstance(values, Tensor) and not values.is_floating_point()):
-        return values  # whole numbers may be indices or class labels
+    if values is None:
+        return None
+    if isinstance(values, Tensor) and not values.is_floating_point():
+        return values.to(device)  # whole numbers may be indices or class labels
     return as_tensor(values, torch.float64, device, name).detach().clone()
 
 
@@ -121,7 +123,7 @@ def _objective(net: nn.Module, x: Any, y: Any, loss: Any, row_weights: Any) -> C
 
 def _training_loss(net: nn.Module, x: Any, y: Any, loss: Any, row_weights: Any) -> Callable[[nn.Module], Tensor]:
     """The loss that `gradients` differentiates. A paired loss takes the last sums, and y may be class numbers."""
-    _, found, examples, weights = checked_problem(copy_of(net).double(), x, y, loss, row_weights)
+    _, found, examples, weights = checked_problem(float64_copy(net), x, y, loss, row_weights)
 
     def objective(module: nn.Module) -> Tensor:
         return modules.forward(inspect(module), found, *examples, weights).lowered / len(examples.x)

@@ -29,7 +29,7 @@ class Split(NamedTuple):
 
 
 def _table(rows: object) -> Tensor:
-    return torch.tensor(rows, dtype=torch.float64)
+    return torch.tensor(rows, dtype=torch.float64, device="cpu")
 
 
 def truth_table(rule: Callable[..., object], inputs: int = 2, coding: tuple[float, float] = (1, 0)) -> Rows:
@@ -69,7 +69,7 @@ def digits() -> Rows:
 
 def series() -> Rows:
     """y = x·sin(x degrees) for x = 0, 5, …, 1800, both scaled to [0, 1]."""
-    x = torch.arange(0, 1801, 5, dtype=torch.float64)[:, None]
+    x = torch.arange(0, 1801, 5, dtype=torch.float64, device="cpu")[:, None]
     y = x * torch.sin(torch.deg2rad(x))
     return x / x.max(), (y - y.min()) / (y.max() - y.min())
 
@@ -77,7 +77,7 @@ def series() -> Rows:
 def series_split() -> Split:
     """The series, with one point in five held out for validation, and another for the test."""
     x, y = series()
-    place = torch.arange(len(x)) % 5
+    place = torch.arange(len(x), device="cpu") % 5
     return Split(*((x[rows], y[rows]) for rows in (place % 2 == 0, place == 1, place == 3)))
 
 

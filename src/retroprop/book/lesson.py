@@ -190,7 +190,7 @@ def mark(net: nn.Module, rows: Rows) -> Mark:
     assert scoring
     with torch.no_grad():
         totals = scoring.terms(net(x), y).sum(0, keepdim=True)
-    [value] = scoring.score(totals.cpu().numpy(), y, None).tolist()
+    [value] = scoring.score(totals.cpu().numpy(), examples, None).tolist()
     return Mark(value, f"R² {value:.3f}" if scoring.name == "r2" else f"{round(value * len(x))}/{len(x)}")
 
 

@@ -266,7 +266,7 @@ def _height(f: Function, x: Tensor) -> float:
 
 
 def _axes(x: Tensor) -> Tensor:
-    return torch.eye(x.numel()).to(x).reshape(-1, *x.shape)
+    return torch.eye(x.numel(), dtype=x.dtype, device=x.device).reshape(-1, *x.shape)
 
 
 def _numbers(values: Any, name: str) -> Tensor:

@@ -12,7 +12,7 @@ from retroprop.book.lesson import Lesson
 from retroprop.book.results import Result
 from retroprop.networks.architecture import Architecture, sizes_text
 from retroprop.networks.initialisation import checked_seed
-from retroprop.networks.inputs import checked_device
+from retroprop.networks.inputs import checked_device, float64_device
 from retroprop.reports.events import claim_folders
 from retroprop.training.config import check_count, check_rate
 from retroprop.training.interruption import Interrupted
@@ -57,7 +57,7 @@ def run_all(
     shared: dict[str, Any] = {
         "seeds": seeds,
         "seed": checked_seed(seed),
-        "device": checked_device(device),
+        "device": float64_device(checked_device(device)),
         "proben1": _diabetes_file(proben1) if "diabetes" in chosen else None,
         "progress": progress,
     }

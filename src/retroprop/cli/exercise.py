@@ -89,10 +89,10 @@ def train(
     reading |= {"header": header, "date_order": date_order, "missing": missing}
     problem = load_problem(data, target, task, categorical, ignore, None, "book", **reading)
     [sizes] = problem.sizes([layers] if layers else [], [hidden] if hidden else [])
-    rows = torch.as_tensor(problem.x), torch.as_tensor(problem.y)
+    rows = torch.as_tensor(problem.x, device="cpu"), torch.as_tensor(problem.y, device="cpu")
     epochs = math.ceil(_UPDATES / math.ceil(len(problem.x) / batch_size)) if epochs is None else epochs
     recipe: dict[str, Any] = {"lr": lr, "epochs": epochs, "batch_size": batch_size, "shuffle": False}
-    own, twin = (MLP(sizes, init="book", seed=seed, dtype=torch.float64) for _ in range(2))
+    own, twin = (MLP(sizes, init="book", seed=seed, dtype=torch.float64, device="cpu") for _ in range(2))
     print(f"{own.extra_repr()}, on {len(problem.x):,} rows\n{problem.scaling}".strip(), flush=True)
     yours = training.train(file, own, *rows, log_dir=log_dir, **recipe)
     _show_beside(yours, single.train(twin, *rows, progress=False, **recipe), rows)

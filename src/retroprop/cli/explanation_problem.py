@@ -39,7 +39,7 @@ def built(example: str | None, options: dict[str, Any], x: Matrix | None) -> tup
     if example == "mazur":
         net, *rows = mazur()
         return net, (rows[0], rows[1])
-    options = {"seed": 0, "init": "book", "dtype": torch.float64, **options}
+    options = {"seed": 0, "init": "book", "dtype": torch.float64, "device": "cpu", **options}
     weights, thresholds = options.pop("weights", None), options.pop("thresholds", None)
     table, usual = _table(example, options.get("coding", (1, 0)))
     sizes = options.pop("layers", None)
@@ -118,7 +118,7 @@ def _set(net: Any, weights: list[Matrix] | None, thresholds: Matrix | None, sign
 
 
 def _numbers(values: Any, option: str) -> Tensor:
-    check_finite(tensor := torch.tensor(values, dtype=torch.float64), option)
+    check_finite(tensor := torch.tensor(values, dtype=torch.float64, device="cpu"), option)
     return tensor
 
 

@@ -41,7 +41,7 @@ Recipe = Annotated[
     Literal["default", "book"],
     Option(help="The book's scales all to [0, 1], and trains sigmoids on the squared error, row by row."),
 ]
-Device = Annotated[str, Option(help="cpu, cuda or cuda:N.")]
+Device = Annotated[str, Option(help="cpu, cuda, cuda:N or mps.")]
 LogDir = Annotated[Path, Option(help="Where TensorBoard's logs and the figures go.")]
 Log = Annotated[bool, Option(help="Write the logs and figures.")]
 

@@ -1,145 +1,72 @@
-"""The GPU's machine: it writes Python source for numba-cuda, in which each member has one thread."""
+"""The GPU's machine. It writes the CPU's instructions, one number wide, and each member has one thread."""
 
-import math
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager
-from types import SimpleNamespace
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Any
 
-import numpy as np
+from retroprop.compiler.cpu import CpuMachine
+from retroprop.compiler.values import BYTES, INDEX, Array, Index, Machine, Value
 
-from retroprop.compiler.values import COMPARISONS, FLOATS, INDEX, Array, Index, Machine, Value, Variable
-
-_SYMBOLS = {
-    "add": "+",
-    "sub": "-",
-    "mul": "*",
-    "div": "/",
-    "floordiv": "//",
-    "and": "&",
-    "or": "|",
-    "xor": "^",
-    "shr": ">>",
-}
-_TEMPLATES = {
-    **{name: f"{{}} {symbol} {{}}" for name, symbol in (_SYMBOLS | COMPARISONS).items()},
-    "neg": "-{}",
-    "abs": "abs({})",
-    "not": "not {}",
-    "muladd": "{} * {} + {}",
-    "where": "{1} if {0} else {2}",
-}
-_ROUNDINGS = ("rint", "floor", "ceil", "trunc")
+_IN_LIBDEVICE = ("sin", "cos", "atan", "pow")  # NVIDIA's library stands in for libm
+_LOCAL_BYTES = 2**12  # the driver reserves a thread's own memory for every thread that the GPU could run at once
 
 
-class CudaMachine(Machine):
-    def __init__(self, real: str, lanes: int = 1) -> None:
-        self.real, self.lanes = real, lanes
-        self.lines: list[str] = []
-        self._indent, self._names = 1, 0
+class CudaMachine(CpuMachine):
+    """Each block of members is a block of threads. The kernel's last argument is the threads' `workspace`."""
 
-    def _name(self) -> str:
-        self._names += 1
-        return f"v{self._names}"
+    def __init__(self, real: str, lanes: int, arrays: Sequence[str], integers: Sequence[str]) -> None:
+        self._parameters = {name: "ptr noalias" for name in arrays} | dict.fromkeys(integers, "i64")
+        self._parameters["workspace"] = "ptr noalias"
+        self.workspace_bytes = 0  # for each thread
+        super().__init__(real, lanes, list(self._parameters))
 
-    def _write(self, line: str) -> None:
-        self.lines.append("    " * self._indent + line)
+    def _open(self, arguments: Sequence[str]) -> None:
+        self._arguments = {}
+        for name in arguments:
+            kind = self._parameters[name].split()[0]
+            text = f"bitcast {kind} %{name} to {kind}"  # a routine takes only numbered values from outside
+            self._arguments[name] = Value(self, self._let(kind, text), INDEX)
+        self._block, self._lane = (
+            Value(self, self._let("i32", self._call(f"llvm.nvvm.read.ptx.sreg.{name}.x", "i32", [])), "int32").to(INDEX)
+            for name in ("ctaid", "tid")
+        )
 
-    def _let(self, expression: str) -> str:
-        self._write(f"{(name := self._name())} = {expression}")
-        return name
-
-    @contextmanager
-    def _block(self, opening: str) -> Iterator[None]:
-        self._write(opening)
-        self._indent += 1
-        self._write("pass")
-        yield
-        self._indent -= 1
-
-    def constant(self, number: Any, kind: str, width: int) -> Value:
-        if kind not in FLOATS:
-            return Value(self, f"({bool(number) if kind == 'bool' else int(number)})", kind)
-        # Without the cast, a literal would widen float32 to float64.
-        return Value(self, f"{kind}({float(number)!r})", kind)
+    def module_text(self) -> str:
+        parameters = ", ".join(f"{kind} %{name}" for name, kind in self._parameters.items())
+        parts = sorted(self._declarations)
+        parts += [f"define internal void {name}{text}" for text, name in self._routines.items()]
+        parts += [f"define ptx_kernel void @kernel({parameters}) #0 {{", *self._entry, *self._body, "ret void", "}"]
+        return "\n".join([*parts, "attributes #0 = { nounwind }", ""])
 
     def instruction(self, name: str, operands: list[Value]) -> Any:
-        handles = [value.handle for value in operands]
-        if name in _TEMPLATES:
-            text = _TEMPLATES[name].format(*handles)
-            wraps = operands[0].kind == "int32" and name in ("add", "sub", "mul", "neg")  # numba would widen it
-            return self._let(f"int32({text})" if wraps else text)
-        if name in _ROUNDINGS:
-            return self._let(f"{operands[0].kind}({name}(float64({handles[0]})))")
-        return self._let(f"{operands[0].kind}(math.{name}({', '.join(handles)}))")
-
-    def function(self, name: str, x: Value) -> Value:
-        return 1 / (1 + self.apply("exp", -x)) if name == "sigmoid" else self.apply(name, x)
-
-    def cast(self, value: Value, kind: str) -> Value:
-        return value != 0 if kind == "bool" else Value(self, self._let(f"{kind}({value.handle})"), kind)
-
-    def load(self, array: Array, offset: Index, width: int) -> Value:
-        return Value(self, self._let(f"{array.handle}[{self.fit(offset.value(), INDEX).handle}]"), array.kind)
-
-    def store(self, array: Array, offset: Index, value: Value) -> None:
-        self._write(f"{array.handle}[{self.fit(offset.value(), INDEX).handle}] = {value.handle}")
-
-    def declare(self, kind: str, width: int) -> Any:
-        return self._name()
-
-    def read(self, variable: Variable) -> Value:
-        return Value(self, self._let(variable.handle), variable.kind)
-
-    def assign(self, variable: Variable, value: Value) -> None:
-        self._write(f"{variable.handle} = {value.handle}")
-
-    def repeat(self, condition: Callable[[], Value]) -> Iterator[None]:
-        with self._block("while True:"):
-            with self.when(~condition()):
-                self._write("break")
-            yield
-
-    def when(self, condition: Value) -> AbstractContextManager:
-        return self._block(f"if {self.fit(condition, 'bool').handle}:")
-
-    def integer(self, name: str) -> Value:
-        return Value(self, name, INDEX)
+        if name not in _IN_LIBDEVICE:
+            return super().instruction(name, operands)
+        result, suffix = ("float", "f") if operands[0].kind == "float32" else ("double", "")
+        arguments = [f"{result} {value.handle}" for value in operands]
+        return self._pure(result, self._call(f"__nv_{name}{suffix}", result, arguments))
 
     def array(self, name: str, kind: str) -> Array:
-        return Array(self, name, kind)
+        return Array(self, self._arguments[name].handle, kind)
 
     def members_array(self, name: str, kind: str, block: Any, entries: Any) -> Array:
         # Neighbouring threads read neighbouring addresses.
-        return Array(self, name, kind, 1, self.lanes, Index.of(self.integer("lane"))).after(block * entries)
+        return replace(self.array(name, kind), pitch=self.lanes, start=Index.of(self._lane)).after(block * entries)
 
-    def local(self, kind: str, entries: int, lanes: int) -> Array:
-        array = Array(self, self._let(f"cuda.local.array({entries}, {kind})"), kind)
-        for index in self.each(entries, unroll=entries <= 64):
-            array.store(index, 0)
-        return array
-
-    def own_lanes(self) -> Sequence[Any]:
-        return [self.integer("lane")]
+    def workspace(self, kind: str, entries: int, lanes: int, shared: bool = False) -> Array:
+        size = entries * BYTES[kind]
+        if self._stack_bytes + size <= _LOCAL_BYTES or entries == 1:
+            self._stack_bytes += size
+            return self.local(kind, entries, lanes)
+        earlier_entries = self.integer("blocks") * (self.workspace_bytes // BYTES[kind])
+        self.workspace_bytes += size + -size % BYTES[INDEX]
+        return self.members_array("workspace", kind, self._block, entries).after(earlier_entries)
 
     def blocks(self) -> Iterator[Any]:
-        self._write(f"block, lane = cuda.grid(1) // {self.lanes}, cuda.grid(1) % {self.lanes}")
-        with self.when(self.integer("block") < self.integer("blocks")):
-            yield self.integer("block")
+        yield self._block
 
-    def python_function(self, arguments: Sequence[str]) -> Callable:
-        """The kernel, ready for `cuda.jit`."""
-        from numba import config, cuda
+    def own_lanes(self) -> Sequence[Any]:
+        return [self._lane]
 
-        names: dict[str, Any] = {"cuda": cuda, "math": math, "inf": math.inf, "nan": math.nan}
-        names |= {kind: getattr(np, kind) for kind in ("float32", "float64", "int32", "int64")}
-        if config.ENABLE_CUDASIM:  # type: ignore[attr-defined]
-            # The simulator runs Python's math, which raises where a GPU returns NaN or infinity.
-            names["math"] = SimpleNamespace(**vars(math) | {n: f for n, f in vars(np).items() if n in vars(math)})
-            names |= {name: getattr(np, name) for name in _ROUNDINGS}
-        else:  # math's own roundings return whole numbers
-            from numba.cuda import libdevice
-
-            names |= {name: getattr(libdevice, name) for name in _ROUNDINGS}
-        exec("\n".join([f"def kernel({', '.join(arguments)}):", *self.lines]), names)
-        return names["kernel"]
+    # A thread has no vectors to fill, and no team.
+    load_each, pick_each = Machine.load_each, Machine.pick_each
+    prefetch, forget_loads, barrier = Machine.prefetch, Machine.forget_loads, Machine.barrier

@@ -12,6 +12,7 @@ from torch import Tensor
 
 from retroprop.exercise.templates import check_style
 from retroprop.formulas.catalogue import takes
+from retroprop.networks.inputs import widened
 from retroprop.networks.notation import layer_number
 
 Work = str | Path | Callable[..., Any]
@@ -53,8 +54,8 @@ class Student:
     def slopes(self, parameters: Sequence[Tensor], x: Tensor, t: Tensor, alpha: float) -> list[Tensor]:
         """The gradient that the student's step follows. It and the parameters are in torch's order and layout."""
         # In float32, the difference between the old weights and the new would lose most of its digits.
-        before = [parameter.double() for parameter in parameters]
-        after = self._step(before, x.double(), t.double(), alpha)
+        before = list(map(widened, parameters))
+        after = self._step(before, widened(x), widened(t), alpha)
         return [(old - new) / alpha for old, new in zip(before, after, strict=True)]
 
     def _step(self, parameters: Sequence[Tensor], x: Tensor, t: Tensor, alpha: float) -> list[Tensor]:

@@ -13,7 +13,7 @@ from retroprop.backprop import ways
 from retroprop.backprop.signals import Signals
 from retroprop.exercise.student import Student, Work
 from retroprop.networks.inspection import inspect
-from retroprop.networks.preserving import copy_of
+from retroprop.networks.preserving import float64_copy
 from retroprop.training.run import Run
 
 RATE = 0.4  # the book's
@@ -42,14 +42,14 @@ def train(work: Work, net: nn.Module, x: Any, y: Any, *, style: str | None = Non
 
     def exercise(layers: list[Signals], t: Tensor) -> list[tuple[Tensor, Tensor]]:
         parameters: list[Any] = [part for layer in layers for part in (layer.weight, layer.bias)]
-        summed = [slope * len(t) for slope in student.slopes(parameters, layers[0].inputs, t, alpha)]
+        summed = [(slope * len(t)).to(t) for slope in student.slopes(parameters, layers[0].inputs, t, alpha)]
         return list(zip(summed[::2], summed[1::2], strict=True))
 
     return single.train(net, x, y, learning_rule=exercise, engine="matrix", **options)
 
 
 def _warn_if_wrong(student: Student, net: nn.Module, x: Any, y: Any, alpha: float, loss: Any) -> None:
-    network, found, examples, _ = checked_problem(copy_of(net).double().requires_grad_(), x, y, loss)
+    network, found, examples, _ = checked_problem(float64_copy(net).requires_grad_(), x, y, loss)
     x, y = (part[:_TRIED_ROWS] for part in examples)
     own = student.slopes(list(network.parameters.values()), x, y, alpha)
     right = ways.gradient(network, found, x, y, None, "autograd").values()

@@ -33,7 +33,7 @@ class Trial(NamedTuple):
     def problem(self) -> tuple[MLP, Tensor, Tensor]:
         draw = np.random.default_rng(0).uniform
         x, t = (torch.from_numpy(draw(0.1, 0.9, (self.rows, n))) for n in (self.sizes[0], self.sizes[-1]))
-        return MLP(self.sizes, init="normal", seed=0, dtype=torch.float64), x, t
+        return MLP(self.sizes, init="normal", seed=0, dtype=torch.float64, device="cpu"), x, t
 
 
 # With layers of one size a transposed matrix still runs, and so its numbers give it away.

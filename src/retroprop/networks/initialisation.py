@@ -69,7 +69,7 @@ def _named_draws(architecture: Architecture, seeds: np.ndarray, init: str) -> np
 
 def _own_draws(architecture: Architecture, seeds: np.ndarray, init: Callable) -> np.ndarray:
     """init(weight) fills or returns each layer's weights, after torch.manual_seed(seed). The thresholds are 0."""
-    flat = torch.zeros(len(seeds), architecture.weight_count, dtype=torch.float64)
+    flat = torch.zeros(len(seeds), architecture.weight_count, dtype=torch.float64, device="cpu")
     with _GENERATOR_LOCK, torch.random.fork_rng([]), torch.no_grad():
         for member, seed in zip(flat, seeds.tolist(), strict=True):
             torch.default_generator.manual_seed(seed)
@@ -79,9 +79,9 @@ def _own_draws(architecture: Architecture, seeds: np.ndarray, init: Callable) ->
 
 
 def _own_weights(init: Callable, shape: torch.Size) -> torch.Tensor:
-    blank = torch.full(shape, math.nan, dtype=torch.float64)  # so that a weight left unset is noticed
+    blank = torch.full(shape, math.nan, dtype=torch.float64, device="cpu")  # so that a weight left unset is noticed
     returned = init(blank)
-    weights = blank if returned is None else torch.as_tensor(returned)
+    weights = blank if returned is None else torch.as_tensor(returned, device="cpu")
     if weights.shape != shape:
         raise ValueError(f"init was given weights of shape {tuple(shape)}, but returned {tuple(weights.shape)}")
     if not weights.isfinite().all():

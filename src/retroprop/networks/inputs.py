@@ -20,7 +20,7 @@ def checked_device(device: torch.device | str | None) -> torch.device:
     try:
         chosen = torch.device(device) if device is not None else torch.get_default_device()
     except RuntimeError:
-        raise ValueError(f"unknown device {device!r}: use 'cpu', 'cuda' or 'cuda:N'") from None
+        raise ValueError(f"unknown device {device!r}: use 'cpu', 'cuda', 'cuda:N' or 'mps'") from None
     if chosen.type not in ("cpu", "meta"):
         backend = getattr(torch, chosen.type, None)
         present = backend.device_count() if hasattr(backend, "device_count") else 0  # type: ignore[union-attr]
@@ -48,7 +48,18 @@ def as_tensor(values: Any, dtype: torch.dtype, device: torch.device, name: str) 
         if any(stride < 0 or stride % array.itemsize for stride in array.strides):
             array = array.copy()
         values = torch.from_numpy(array)
+    if values.is_mps and dtype == torch.float64:  # moving and widening in one call gives zeros in some releases
+        values = values.cpu()
     return values.to(device, dtype)
+
+
+def float64_device(device: torch.device) -> torch.device:
+    """Where work in float64 is done for this device. Apple's GPUs have no float64."""
+    return torch.device("cpu") if device.type == "mps" else device
+
+
+def widened(tensor: Tensor) -> Tensor:
+    return tensor.to(float64_device(tensor.device)).double()
 
 
 def check_unmasked(values: Any, name: str) -> None:

@@ -82,3 +82,9 @@ def copy_of(module: nn.Module) -> nn.Module:
     """`deepcopy` alone refuses a pruned layer's `weight`, which is part of a graph."""
     tensors = (value for part in module.modules() for value in vars(part).values() if isinstance(value, Tensor))
     return copy.deepcopy(module, {id(tensor): tensor.detach().clone() for tensor in tensors if not tensor.is_leaf})
+
+
+def float64_copy(module: nn.Module) -> nn.Module:
+    """On the module's own device, if that has float64."""
+    twin = copy_of(module)
+    return (twin.cpu() if any(parameter.is_mps for parameter in twin.parameters()) else twin).double()

@@ -11,6 +11,7 @@ from torch import Tensor
 from retroprop.formulas.activations import SIGMOID, TANH
 from retroprop.formulas.losses import BINARY_CROSS_ENTROPY, CROSS_ENTROPY, SQUARED, Loss
 from retroprop.networks.architecture import Architecture
+from retroprop.networks.inputs import as_tensor
 from retroprop.networks.notation import neuron_symbol, weight_symbol
 from retroprop.reports.explanation_page import Line, Section
 from retroprop.reports.explanation_values import Values
@@ -205,7 +206,7 @@ class Writer:
 
 
 def listed(values: Any) -> str:
-    numbers = torch.as_tensor(values, dtype=torch.float64).flatten().tolist()
+    numbers = as_tensor(values, torch.float64, torch.device("cpu"), "a number").flatten().tolist()
     return ", ".join(f"{number + 0:.6g}" for number in numbers)  # adding 0 turns −0 into 0
 
 

@@ -29,10 +29,19 @@ def pack_run(run: Run, tensors: Tensors) -> dict[str, Any]:
     tensors |= {f"run.history.{k}": values for k, values in enumerate(run.history.values())}
     tensors |= {"run.moments": run.history.updates} if run.history else {}
     tensors |= {f"run.{name}": getattr(state, name)[0] for name in _STATE}
-    tensors |= {f"run.counters.{name}": torch.tensor(entry[0]) for name, entry in state.counters._asdict().items()}
-    tensors |= {f"run.measured.{name}": torch.tensor(value, dtype=torch.float64) for name, value in measured.items()}
+    tensors |= {
+        f"run.counters.{name}": torch.tensor(entry[0], device="cpu") for name, entry in state.counters._asdict().items()
+    }
+    tensors |= {
+        f"run.measured.{name}": torch.tensor(value, dtype=torch.float64, device="cpu")
+        for name, value in measured.items()
+    }
     tensors |= {} if row_weights is None else {"run.row_weights": row_weights}
-    tensors |= {f"run.{name}": torch.tensor(curve) for name in _CURVES if (curve := getattr(run, name)) is not None}
+    tensors |= {
+        f"run.{name}": torch.tensor(curve, device="cpu")
+        for name in _CURVES
+        if (curve := getattr(run, name)) is not None
+    }
     recipe = {
         name: reference(value) if name in _FORMULAS and value else value for name, value in vars(run.recipe).items()
     }

@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 from torch import Tensor
@@ -19,6 +19,7 @@ from retroprop.training.streams.base import Batches
 _CHUNK_SECONDS = 0.1
 _MOST_EPOCHS = 2**18  # in one chunk
 _MOST_ORDER_ENTRIES = 2**18  # so that the order of the rows is still in the cache when it is read
+_MOST_ORDER_ENTRIES_FOR_A_GPU = 2**24
 
 
 class Loop:
@@ -69,7 +70,7 @@ class Loop:
             self._drop_stopped()
             last = chunk.last
             if not self.running and not self.problem.population:  # the engine left the rest of the chunk undone
-                last = (int(self.engine.counter("epochs")[0]) - self.epoch) * batching.per_epoch
+                last = (int(self.engine.counter("epochs", 0)) - self.epoch) * batching.per_epoch
             course.done += batching.batches_before(last) - self.batch
             closed, self._position = divmod(last, batching.per_epoch)
             self.epoch += closed
@@ -84,7 +85,8 @@ class Loop:
         problem, per_epoch = self.problem, self.engine.batching.per_epoch
         most_epochs = min(last_epoch - self.epoch, _MOST_EPOCHS)
         if problem.shuffles:
-            most_epochs = min(most_epochs, max(1, _MOST_ORDER_ENTRIES // (problem.rows * self._orders.members)))
+            entries = _MOST_ORDER_ENTRIES if problem.like.is_cpu else _MOST_ORDER_ENTRIES_FOR_A_GPU
+            most_epochs = min(most_epochs, max(1, entries // (problem.rows * self._orders.members)))
         stream, first_update = problem.stream, self.course.done - self.batch
         resamples = bool(stream and stream.drifts and problem.measures)
         last = min(self._position + self._pace, per_epoch * (1 if problem.reads_rows or resamples else most_epochs))
@@ -117,12 +119,12 @@ class Loop:
 
     def _drop_stopped(self) -> None:
         """Packs the running members into fewer lanes, so that finished ones cost no more time."""
-        running = self.engine.counter("status")[: len(self._active)] == RUNNING
-        count, lanes = int(np.count_nonzero(running)), self.engine.lanes
-        self.running, self._all_run = count > 0, count == len(running)
-        if self.running and ceil_div(count, lanes) <= 0.85 * ceil_div(len(running), lanes):
+        loaded, lanes = len(self._active), self.engine.lanes
+        count = self.engine.count_running(loaded)
+        self.running, self._all_run = count > 0, count == loaded
+        if self.running and ceil_div(count, lanes) <= 0.85 * ceil_div(loaded, lanes):
             everyone = self.state()
-            self._active = self._active[running]
+            self._active = self._active[everyone.counters.status[self._active] == RUNNING]
             self._load(everyone.take(self._active))
 
     def state(self) -> State:
@@ -136,7 +138,10 @@ class Loop:
             self._everyone.put(self._active, stored)
         return self._everyone
 
-    def counter(self, name: str) -> np.ndarray:
-        values = getattr(self._everyone.counters, name).copy()
-        values[self._active] = self.engine.counter(name)[: len(self._active)]
+    def counter(self, name: str, members: Sequence[int] | np.ndarray) -> np.ndarray:
+        """One of the counters, of the members with these numbers."""
+        values = getattr(self._everyone.counters, name)[members]
+        places = self._active.searchsorted(members).clip(max=len(self._active) - 1)
+        is_active = self._active[places] == members
+        values[is_active] = self.engine.counter(name, places[is_active])
         return values

@@ -147,9 +147,7 @@ def _totals(
     if engine in ("kernel", "compiled", "cuda"):
         with suppress(NotCompilable):
             with building:
-                compiled = CompiledTotals(
-                    problem, function, scoring, engine == "cuda", row_weights is not None, examples
-                )
+                compiled = CompiledTotals(problem, function, scoring, row_weights is not None, examples)
                 compiled.program.require_agreement(trial_gap, TOLERANCE[problem.dtype])
             if not compiled.plan.schedule.team:
                 return compiled(weights, examples, row_weights)

@@ -48,7 +48,7 @@ def checked_module_inputs(network: Network, x: Any) -> Tensor:
 
 def rows_interact(network: Network, x: Tensor) -> bool:
     """Whether a row's output depends on the rest of its batch, as under batch norm."""
-    others = x[torch.arange(1, 4) % len(x)]
+    others = x[torch.arange(1, 4, device=x.device) % len(x)]
     outputs = []
     for batch in (torch.cat([x[:1], others]), torch.cat([x[:1], others[:1], x[:1], x[:1]])):
         with preserved(network.module), torch.no_grad():

@@ -251,7 +251,9 @@ class Problem:
         row_weights, validation_weights = data.row_weights, None
         training_rows, validation_total = self.training.rows, len(self.validation.x) if self.validation else 1
         if data.held_out is not None:
-            row_weights = torch.ones(1, self.rows, dtype=torch.float64) if row_weights is None else row_weights
+            row_weights = (
+                torch.ones_like(data.held_out[:1], dtype=torch.float64) if row_weights is None else row_weights
+            )
             shares = (row_weights / row_weights.amax(-1, keepdim=True)).to(like.dtype)
             validation_weights = torch.where(data.held_out, shares, MASKED).to(like)
             training_rows = (~data.held_out).sum(-1).numpy()  # type: ignore[assignment]
@@ -269,7 +271,8 @@ class Problem:
             weights.clone(),
             table,
             np.full(members, shuffle_seeds, np.int64),
-            *(None if part is None else part.expand(members, -1) for part in (row_weights, validation_weights)),
+            None if row_weights is None else row_weights.expand(members, -1),
+            None if validation_weights is None else validation_weights.expand(members, -1),
             data.own_training,
             data.own_training if data.held_out is not None else data.own_validation,
         )

@@ -130,6 +130,7 @@ def _nudged_problem(problem: Problem, nudge: Nudge) -> Problem:
     problem = replace(problem, config=replace(problem.config, optimizer=nudged_rule))
     if problem.step or not problem.config.loss.built_in:  # these may test a target for equality
         return problem
+    problem = replace(problem, stream=problem.stream and problem.stream.nudged(nudge))
     return replace(problem, training=problem.training._replace(y=nudge(problem.training.y)))
 
 

@@ -97,10 +97,12 @@ class State:
     def take(self, members: Any) -> "State":
         """A copy of these members."""
         index = np.asarray(members)
-        parts = {name: part for name, part in vars(self).items() if part is not None}
-        return replace(
-            self, **{name: p.of(index) if isinstance(p, Examples) else p[index] for name, p in parts.items()}
-        )
+        parts: dict[str, Any] = {
+            name: part.of(index) if isinstance(part, Examples) else part[index]
+            for name, part in vars(self).items()
+            if part is not None
+        }
+        return replace(self, **parts)
 
     def put(self, members: Any, source: "State") -> None:
         for name in ("weights", "optimizer_state", "kept", "table"):
@@ -127,5 +129,5 @@ class State:
 
     def as_recorded(self) -> Tensor:
         """A member that has stopped stays as its run left it, and one that diverged is NaN."""
-        status = torch.from_numpy(self.counters.status).to(self.weights.device)[:, None]
+        status = torch.from_numpy(self.counters.status.astype(np.int8)).to(self.weights.device)[:, None]
         return torch.where(status == RUNNING, self.weights, self.kept.masked_fill(status == DIVERGED, math.nan))

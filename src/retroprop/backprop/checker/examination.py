@@ -112,7 +112,7 @@ class _Differences(NamedTuple):
         places = self.places.flatten()[entries]
         step = shrink * _STEP * self.flat[places].abs().clamp(min=1) / math.sqrt(self.reach)
         points = self.flat.repeat(2 * len(places), 1)
-        points[torch.arange(len(points)), places.repeat(2)] += torch.cat([step, -step])
+        points[torch.arange(len(points), device=points.device), places.repeat(2)] += torch.cat([step, -step])
         ahead, behind = self.subject.losses(points).view(2, -1)
         rounding = 30 * _EPSILON * (abs(self.loss) + math.sqrt(abs(self.loss)) * self.reach) / step
         return (ahead - behind) / (2 * step), (ahead + behind - 2 * self.loss).abs() / step, rounding
@@ -134,7 +134,9 @@ def _judge(name: str, hand: Tensor | None, autograd: Tensor, rounding: float, di
     size = torch.maximum(given.abs(), expected.abs()).nan_to_num(0, 0).max().item()
     apart = (given - expected).abs().nan_to_num(math.inf)
     hand_differs = apart.max().item() > TOLERANCE * size + rounding
-    spaced = torch.linspace(0, len(apart) - 1, min(len(apart), differences.affordable()), dtype=torch.float64).long()
+    spaced = torch.linspace(
+        0, len(apart) - 1, min(len(apart), differences.affordable()), dtype=torch.float64, device="cpu"
+    ).long()
     entries = torch.cat([apart.argmax()[None], expected.abs().argmax()[None], spaced.to(apart.device)])
     numeric, jump, noise = differences.slopes(entries)
     size = max(size, (numeric.abs() - noise).nan_to_num(0, 0).max().item())

@@ -45,7 +45,7 @@ def _check(value: Callable[[Tensor], Tensor], slope: Tensor, at: Tensor, name: s
             total = (value(point := point.clone().requires_grad_()) * error).sum()
             return torch.autograd.grad(total, point)[0] if total.requires_grad else torch.zeros_like(point)
 
-    slope, expected = torch.as_tensor(slope).to(at).expand_as(at), derivative(at)
+    slope, expected = torch.as_tensor(slope, dtype=at.dtype, device=at.device).expand_as(at), derivative(at)
     nudge = 1e-12 * at.abs().clamp(min=1)
     left, right = derivative(at - nudge), derivative(at + nudge)
     kinked = (left - right).abs() > 1e-3 * torch.maximum(left.abs(), right.abs()) + 1e-8

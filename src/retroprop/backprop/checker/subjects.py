@@ -20,7 +20,7 @@ from retroprop.networks.architecture import unflatten
 from retroprop.networks.inputs import as_tensor
 from retroprop.networks.inspection import inspect
 from retroprop.networks.notation import layer_title, parameter_symbols
-from retroprop.networks.preserving import copy_of
+from retroprop.networks.preserving import copy_of, float64_copy
 
 
 class WrongGradient(Exception):
@@ -37,7 +37,7 @@ class Subject(ABC):
     hand_name: str
 
     def __init__(self, module: nn.Module, x: Any) -> None:
-        self.module, self.x = copy_of(module).double(), x
+        self.module, self.x = float64_copy(module), x
         self.parameters = dict(self.module.named_parameters())
         self.trained = [name for name, parameter in self.parameters.items() if parameter.requires_grad]
         if not self.trained:

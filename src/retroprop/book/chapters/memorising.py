@@ -25,10 +25,10 @@ def noisy_wave() -> Split:
     """Eight training points. Every point is off the wave, by turns above and below, so no draw can be lucky."""
 
     def measured(x: Tensor) -> Rows:
-        return x[:, None], (wave(x) + _NOISE * (-1) ** torch.arange(len(x)))[:, None]
+        return x[:, None], (wave(x) + _NOISE * (-1) ** torch.arange(len(x), device="cpu"))[:, None]
 
-    between = ((torch.arange(count, dtype=torch.float64) + 0.5) / count for count in (20, 100))
-    return Split(*map(measured, (torch.linspace(0, 1, 8, dtype=torch.float64), *between)))
+    between = ((torch.arange(count, dtype=torch.float64, device="cpu") + 0.5) / count for count in (20, 100))
+    return Split(*map(measured, (torch.linspace(0, 1, 8, dtype=torch.float64, device="cpu"), *between)))
 
 
 def teach(lesson: Lesson) -> None:

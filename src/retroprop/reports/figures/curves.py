@@ -136,8 +136,8 @@ def tangents(f: Callable, slopes: Mapping[float, float], *, title: str = "Tangen
 def activation_curve(activation: Activation, sums: Sequence[float], *, title: str, ax: Axes | None = None) -> Figure:
     """The function and its hand-derived slope, with a dot at each of the sums."""
     figure, ax = blank(ax)
-    marked = torch.tensor(sums, dtype=torch.float64)
-    s = torch.linspace(min(sums), max(sums), 300, dtype=torch.float64)
+    marked = torch.tensor(sums, dtype=torch.float64, device="cpu")
+    s = torch.linspace(min(sums), max(sums), 300, dtype=torch.float64, device="cpu")
     a = activation.value(s)
     ax.plot(array(s), array(a), color=BLUE, label="f(s)")
     ax.plot(sums, array(activation.value(marked)), "o", color=BLUE, markersize=4)

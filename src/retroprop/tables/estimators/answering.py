@@ -8,13 +8,14 @@ import torch
 from retroprop.backprop import autograd
 from retroprop.networks.architecture import Dense
 from retroprop.networks.ensemble import Ensemble
+from retroprop.networks.inputs import widened
 from retroprop.tables.estimators.preparation import Parsed
 
 
 @torch.inference_mode()
 def ensemble_outputs(ensemble: Ensemble, parsed: Parsed, width: int) -> np.ndarray:
     """[rows, width], in float64."""
-    shares, members = ensemble.shares.double(), list(map(_in_float64, ensemble.members))
+    shares, members = widened(ensemble.shares), list(map(_in_float64, ensemble.members))
     outputs = np.empty((len(parsed.numbers), width))
     for rows, inputs in parsed.chunks(np.float64):
         x = torch.from_numpy(inputs).to(shares.device)
@@ -25,4 +26,4 @@ def ensemble_outputs(ensemble: Ensemble, parsed: Parsed, width: int) -> np.ndarr
 
 def _in_float64(net: Any) -> list[Dense]:
     pairs = zip(net.layers, net.activations, strict=True)
-    return [Dense(layer.weight.double(), layer.bias.double(), activation) for layer, activation in pairs]
+    return [Dense(widened(layer.weight), widened(layer.bias), activation) for layer, activation in pairs]

@@ -11,6 +11,7 @@ import torch
 
 from retroprop.api.single import train
 from retroprop.networks.architecture import sizes_text
+from retroprop.networks.inputs import checked_device, float64_device
 from retroprop.networks.mlp import MLP
 from retroprop.tables.estimators.mixed import Answer, stacked
 from retroprop.tables.reading import limits
@@ -133,7 +134,8 @@ class BookModel:
     def fit(self, inputs: pd.DataFrame, targets: Sequence[Target]) -> Self:
         scaling, x, y = BookScaling.fit_transform(inputs, targets, self.categorical, self.ignore)
         sizes = [x.shape[1], *(self.hidden_layers or HIDDEN), y.shape[1]]
-        net = MLP(sizes, init="book", seed=self.random_state, dtype=torch.float64, device=self.device)
+        device = float64_device(checked_device(self.device))
+        net = MLP(sizes, init="book", seed=self.random_state, dtype=torch.float64, device=device)
         lr = RATE if self.lr is None else self.lr
         epochs = min(max(_UPDATES // len(x), _FEWEST_EPOCHS), _MOST_EPOCHS) if self.epochs is None else self.epochs
         reporting: dict[str, Any] = {"log_dir": self.log_dir, "progress": self.progress}

@@ -17,7 +17,7 @@ from sklearn.utils.validation import check_consistent_length, check_is_fitted, v
 from retroprop.formulas.activations import Activation
 from retroprop.formulas.updates import UpdateRule
 from retroprop.networks.ensemble import Ensemble
-from retroprop.networks.inputs import check_unmasked, checked_device
+from retroprop.networks.inputs import check_unmasked, checked_device, float64_device
 from retroprop.tables.estimators import candidates
 from retroprop.tables.estimators.answering import ensemble_outputs
 from retroprop.tables.estimators.blend import Contest
@@ -99,7 +99,9 @@ class _Estimator(MultiOutputMixin, BaseEstimator, ABC):
         options |= {"patience": max(10, epochs // 2)} if validates else {}
         # Without the noise of batches or folds, a fit is a function of its rows, and float64 keeps it so.
         exact = not validates and (full_batch or batch_size >= len(y))
-        like = torch.empty(0, dtype=torch.float64 if exact else torch.float32, device=checked_device(self.device))
+        device = checked_device(self.device)
+        dtype, device = (torch.float64, float64_device(device)) if exact else (torch.float32, device)
+        like = torch.empty(0, dtype=dtype, device=device)
         targets = self.coding_.encode(y)
         contest = Contest(parsed, targets, weights, chosen, self.members, validates, self._seed(), like, options)
         self.net_, self.members_ = contest.run(self.n_jobs, self.log_dir, self.progress)

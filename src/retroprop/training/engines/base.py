@@ -1,7 +1,7 @@
 """What the training loop asks of an engine."""
 
 from abc import ABC, abstractmethod
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from torch import Tensor
@@ -9,7 +9,7 @@ from torch import Tensor
 from retroprop.training.epochs import Batching
 from retroprop.training.examples import Examples
 from retroprop.training.problem import Problem
-from retroprop.training.state import State
+from retroprop.training.state import RUNNING, State
 from retroprop.training.streams.base import Batches
 
 HISTORY = ("running_loss", "training_loss", "validation_loss")
@@ -50,8 +50,12 @@ class Engine(ABC):
         """Returns the first member's HISTORY for each epoch that it closed: [epochs, 3]."""
 
     @abstractmethod
-    def counter(self, name: str) -> np.ndarray:
-        """One of each member's counters, perhaps followed by padding."""
+    def counter(self, name: str, members: Any) -> Any:
+        """One of the counters, of the members at this index. Only their numbers come back from a GPU."""
+
+    def count_running(self, members: int) -> int:
+        """Among this many of the first members."""
+        return int(np.count_nonzero(self.counter("status", slice(members)) == RUNNING))
 
     @abstractmethod
     def copy_of_weights(self) -> Tensor:

@@ -58,15 +58,25 @@ def summed(
     problem: Problem, function: Callable, weights: Tensor, examples: Examples, row_weights: Tensor | None
 ) -> Tensor:
     """[members, …]: the total in float64 of function(an evaluation, y, row weights) over all rows, in eval mode."""
-    alone, size = len(weights) == 1, rows_at_once(problem)
-    if problem.module and not alone:
+    if problem.module and len(weights) > 1:
         own = [None] * len(weights) if row_weights is None else row_weights.split(1)
-        return torch.cat([summed(problem, function, weights[k, None], examples.of(k), r) for k, r in enumerate(own)])
+        each = [_sums(problem, function, weights[k, None], examples.of(k), r) for k, r in enumerate(own)]
+        sums = torch.cat(each, 1)
+    else:
+        sums = _sums(problem, function, weights, examples, row_weights)
+    return sums.cpu().double().cumsum(0)[-1]  # in order, and after one wait for a GPU
+
+
+def _sums(
+    problem: Problem, function: Callable, weights: Tensor, examples: Examples, row_weights: Tensor | None
+) -> Tensor:
+    """[parts of the rows, members, …]"""
+    alone, size = len(weights) == 1, rows_at_once(problem)
     if problem.module:
         problem.module.write(weights[0])
     parameters = unflatten(weights[0] if alone else weights, problem.shapes)
     examples = examples.of(0) if alone else examples
-    total: Any = 0.0
+    sums = []
     with in_eval_mode(problem.module.module) if problem.module else nullcontext(), torch.no_grad():
         for first in range(0, examples.rows, size):
             rows = examples.at(slice(first, first + size))
@@ -81,8 +91,8 @@ def summed(
                 found = for_each_member(of_one)(parameters, shares, weights, *rows)
             else:
                 found = for_each_member(partial(of_one, x=rows.x, y=rows.y))(parameters, shares, weights)
-            total = total + found.cpu().double()
-    return total[None] if alone else total
+            sums.append(found[None] if alone else found)
+    return torch.stack(sums)
 
 
 class EagerEngine(Engine, Runner):
@@ -127,8 +137,8 @@ class EagerEngine(Engine, Runner):
             train_chunk(self, chunk.first, chunk.last)
         return np.array(self._history).reshape(-1, len(HISTORY))
 
-    def counter(self, name: str) -> np.ndarray:
-        return getattr(self.counters, name)
+    def counter(self, name: str, members: Any) -> Any:
+        return getattr(self.counters, name)[members]
 
     def copy_of_weights(self) -> Tensor:
         return self.state.weights.clone()
@@ -150,11 +160,11 @@ class EagerEngine(Engine, Runner):
         # A float32 cannot count every update of a long run.
         updates = torch.from_numpy(counters.updates.astype(np.int64)).to(problem.device)[self._members]
         losses = []
-        for rows in order[self._members].split(sizes, -1):
+        for number, rows in enumerate(order[self._members].split(sizes, -1), 1):
             weights = None if self.state.row_weights is None else self.state.row_weights[self._members].gather(-1, rows)
             settings = Settings(lr, momentum, weight_decay, (updates + 1).to(problem.dtype))
             noise = self._seeds, (updates + 1).int()
-            loss, made = self.train_batch(self._draw(noise) if problem.draws_rows else rows, weights, settings, noise)
+            loss, made = self.train_batch(self._draw(number) if problem.draws_rows else rows, weights, settings, noise)
             updates = updates + made
             losses.append(loss)
         counters.updates[:] = updates.cpu().numpy()
@@ -181,13 +191,15 @@ class EagerEngine(Engine, Runner):
             after[0] = problem.module.with_shared_moves(self.weights, after[0])
         for old, new in zip(before, after, strict=True):
             old.copy_(new)
-        return loss, 1 if live is None else live  # type: ignore[return-value]
+        return loss, 1 if live is None else live
 
-    def _draw(self, noise: Noise) -> Tensor:
-        """Makes the source's next batch the table, and returns the numbers of its rows."""
+    def _draw(self, updates_ahead: int) -> Tensor:
+        """Makes the source's next batch the table, and returns the numbers of its rows. A source starts on the CPU."""
         stream, size = self.problem.stream, self.problem.batch_rows
         assert stream
-        drawn = [stream.draw(size, own) for own in zip(*(part.reshape(-1) for part in noise), strict=True)]
+        updates = (self.counters.updates.astype(np.int64) + updates_ahead).astype(np.int32)
+        noises = zip(torch.from_numpy(self.state.noise_seeds), torch.from_numpy(updates), strict=True)
+        drawn = [stream.draw(size, noise) for noise in noises]
         self._rows = OwnExamples(*map(torch.stack, zip(*drawn, strict=True))).of(self._members)
         return torch.arange(size, device=self.problem.device).expand(len(drawn), -1)[self._members]
 
@@ -230,7 +242,7 @@ class EagerEngine(Engine, Runner):
 
     def set_counters(self, **values: Any) -> None:
         for name, value in values.items():
-            self.counter(name)[:] = value
+            getattr(self.counters, name)[:] = value
 
     def is_measured(self, epoch: int) -> bool:
         return self._chunk.measured[epoch] > 0

@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from retroprop.backprop.feedback import draw_feedback
@@ -14,8 +15,11 @@ from retroprop.training.engines.compiled.program import ARRAYS, INTEGERS, write_
 from retroprop.training.epochs import Batching
 from retroprop.training.examples import Examples
 from retroprop.training.problem import Problem
-from retroprop.training.state import COLUMN, State
+from retroprop.training.state import COLUMN, RUNNING, State
 from retroprop.training.streams.base import Batches
+
+_GPU_THREAD_SLOWDOWN = 100  # against a CPU core with its vectors
+_NO_HISTORY = np.empty((0, len(HISTORY)))
 
 
 class CompiledEngine(Engine):
@@ -26,8 +30,12 @@ class CompiledEngine(Engine):
         self.lanes = schedule.tiling.lanes
         self.batching = Batching.of(problem.rows, problem.batch_rows, schedule.tiling.rows)
         self.micro_batches_per_second = 1e9 / ((problem.weight_count + 200) * self.batching.micro_rows)
-        self.program = Program.of(plan, write_training, ARRAYS, INTEGERS)
+        self.micro_batches_per_second /= _GPU_THREAD_SLOWDOWN if schedule.cuda else 1
+        self.program = self._program()
         self._launch = Launcher(self.program, plan, problem.device, self.batching.micro_rows)
+
+    def _program(self) -> Program:
+        return Program.of(self.plan, write_training, ARRAYS, INTEGERS)
 
     def for_problem(self, problem: Problem) -> Engine:
         return CompiledEngine(problem, self.plan)
@@ -61,15 +69,25 @@ class CompiledEngine(Engine):
         if chunk.sample:
             self._arguments |= self._rows("training", chunk.sample)
         records = not self.problem.population
-        epochs_before = int(self.counter("epochs")[0]) if records else 0
-        history = np.empty((len(chunk.rate_factors) if records else 1, len(HISTORY)))
+        epochs_before = int(self.counter("epochs", 0)) if records else 0
+        shape, device = (len(chunk.rate_factors) if records else 1, len(HISTORY), self.lanes), self.problem.device
+        history = torch.empty(shape, dtype=torch.float64, device=device) if self.plan.schedule.cuda else np.empty(shape)
         members, epochs, rows = chunk.order.shape
         strides = {"order_member_stride": epochs * rows * (members > 1), "order_epoch_stride": rows * (epochs > 1)}
         self._launch(chunk._asdict() | self._arguments | strides | {"history": history})
-        return history[: int(self.counter("epochs")[0]) - epochs_before if records else 0]
+        return on_host(history[: int(self.counter("epochs", 0)) - epochs_before, :, 0]) if records else _NO_HISTORY
 
-    def counter(self, name: str) -> np.ndarray:
-        return on_host(self._arguments["counters"])[:, getattr(COLUMN, name)].ravel()
+    def _column(self, name: str) -> Any:
+        """It stays on the kernel's device, and ends in padding."""
+        return self._arguments["counters"][:, getattr(COLUMN, name)].ravel()
+
+    def counter(self, name: str, members: Any) -> Any:
+        values = self._column(name)[members]
+        return values.cpu().numpy() if isinstance(values, Tensor) else values
+
+    def count_running(self, members: int) -> int:
+        running = self._column("status")[:members] == RUNNING
+        return int(running.sum() if isinstance(running, Tensor) else np.count_nonzero(running))
 
     def copy_of_weights(self) -> Tensor:
         return self._launch.unpacked(self._arguments["state"], 1)[:, 0]

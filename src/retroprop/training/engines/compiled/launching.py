@@ -14,13 +14,12 @@ from torch import Tensor
 from retroprop.compiler.cpu import CpuMachine
 from retroprop.compiler.cuda import CudaMachine
 from retroprop.compiler.graph import NotCompilable
-from retroprop.compiler.layout import ceil_div
 from retroprop.compiler.native import Kernel, Team, aligned_zeros
+from retroprop.compiler.ptx import CudaKernel
 from retroprop.compiler.values import Machine
 from retroprop.training.engines.compiled.plan import Plan
 
 building = threading.RLock()  # held while a kernel is planned, built and checked
-_CUDA_THREADS_PER_BLOCK = 128
 _ROWS_PER_THREAD = 12
 
 
@@ -44,18 +43,16 @@ class Program:
     @cached_property
     def kernel(self) -> Any:
         try:
-            if not self.plan.schedule.cuda:
-                return Kernel(self.write.__name__ + self.description, self._cpu_machine)
-            from numba import cuda
-
-            return cuda.jit(self.cuda_function())
+            if self.plan.schedule.cuda:
+                return CudaKernel(self.cuda_machine())
+            return Kernel(self.write.__name__ + self.description, self._cpu_machine)
         except Exception as error:  # eager torch can still run it, and the run reports this
             raise NotCompilable(f"the compiler failed on it ({error!r:.200})") from error
 
-    def cuda_function(self) -> Callable:
-        machine = CudaMachine(self.plan.schedule.real, self.plan.schedule.tiling.lanes)
+    def cuda_machine(self) -> CudaMachine:
+        machine = CudaMachine(self.plan.schedule.real, self.plan.schedule.tiling.lanes, self.arrays, self.integers)
         self.write(machine, self.plan)
-        return machine.python_function(self.arrays + self.integers)
+        return machine
 
     def _cpu_machine(self) -> CpuMachine:
         machine = CpuMachine(self.plan.schedule.real, self.plan.schedule.tiling.lanes, self.arrays + self.integers)
@@ -86,7 +83,7 @@ class Launcher:
 
     def __init__(self, program: Program, plan: Plan, device: torch.device, micro_rows: int) -> None:
         self.program, self.plan, self.device, self.lanes = program, plan, device, plan.schedule.tiling.lanes
-        self._captured = {f"captured_{k}": values for k, values in enumerate(plan.captured.values())}
+        self._captured = {f"captured_{k}": self.placed(values) for k, values in enumerate(plan.captured.values())}
         least_rows = plan.schedule.tiling.width if plan.schedule.fixed_rows else _ROWS_PER_THREAD
         most_threads = min(torch.get_num_threads(), plan.schedule.parts or micro_rows // least_rows)
         threads = max(1, most_threads) if plan.schedule.team else 1
@@ -99,20 +96,14 @@ class Launcher:
         integers: list[Any] = [arguments[name] for name in program.integers]
         if self._team:
             return self._team.run([*map(_address, arrays), *integers])
-        from numba import cuda
+        arrays = [self.placed(array) for array in arrays]  # kept until the launch is in the queue
+        program.kernel(self.device, arguments["blocks"], [*map(_address, arrays), *integers])
 
-        flat = [
-            torch.as_tensor(np.zeros(1) if a is None or not len(a) else a, device=self.device).view(-1) for a in arrays
-        ]
-        members = arguments["blocks"] * self.lanes
-        threads = min(_CUDA_THREADS_PER_BLOCK, members)
-        launch = program.kernel[ceil_div(members, threads), threads]
-        if self.device.type == "cpu":  # numba's simulator
-            return launch(*(array.numpy() for array in flat), *integers)
-        torch.cuda.synchronize(self.device)
-        with cuda.gpus[self.device.index or 0]:
-            launch(*map(cuda.as_cuda_array, flat), *integers)
-            cuda.synchronize()
+    def placed(self, array: Any) -> Any:
+        """On the kernel's device. CUDA takes the numbers at once, and the host need not wait for them to arrive."""
+        if self.device.type == "cpu" or not isinstance(array, np.ndarray):
+            return array
+        return torch.from_numpy(np.require(array, requirements="CW")).to(self.device, non_blocking=True)
 
     def to_lanes(self, table: Any) -> Any:
         """A view of [members, entries] as [blocks, entries, lanes]."""
@@ -125,7 +116,7 @@ class Launcher:
         lanes = self.to_lanes(table)
         if isinstance(lanes, Tensor):
             return lanes.clone(memory_format=torch.contiguous_format)
-        return lanes.copy() if self.device.type == "cpu" else torch.as_tensor(lanes.copy(), device=self.device)
+        return self.placed(lanes.copy())
 
     def packed(self, sections: Sequence[Tensor], feedback: Sequence[Tensor] = ()) -> Any:
         """The state, [blocks, places, lanes], from its first sections and the feedback, each as [members, …]."""
@@ -148,7 +139,8 @@ class Launcher:
         stride, places = self.plan.section_stride, self.plan.places
         parts = indexable(state)[:, : sections * stride].reshape(len(state), sections, stride, self.lanes)
         picked = parts.take(places, 2) if isinstance(parts, np.ndarray) else parts[:, :, places]
-        return torch.as_tensor(picked.swapaxes(1, 3).swapaxes(2, 3).reshape(-1, sections, len(places)))
+        members = picked.swapaxes(1, 3).swapaxes(2, 3).reshape(-1, sections, len(places))
+        return members if isinstance(members, Tensor) else torch.from_numpy(members)
 
 
 def as_lines(table: Tensor, dtype: torch.dtype) -> Tensor:

@@ -13,6 +13,7 @@ from retroprop.compiler.values import Machine
 from retroprop.training.engines.compiled.feeding import Block
 from retroprop.training.engines.compiled.graphs import Graphs, remembered, row_counts
 from retroprop.training.engines.compiled.launching import Launcher, Program, as_lines, on_host
+from retroprop.training.engines.compiled.on_cpu import on_the_cpu
 from retroprop.training.engines.compiled.plan import Plan, choose_schedule, fitted_plan
 from retroprop.training.examples import Examples, OwnExamples
 from retroprop.training.problem import Problem
@@ -25,11 +26,9 @@ _LONG_BATCH = 2**20
 class CompiledTotals:
     """function(an evaluation, y, row weights) returns numbers and vectors, each already summed over its rows."""
 
-    def __init__(
-        self, problem: Problem, function: Callable, key: Hashable, cuda: bool, weighted: bool, table: Examples
-    ) -> None:
+    def __init__(self, problem: Problem, function: Callable, key: Hashable, weighted: bool, table: Examples) -> None:
         schedule = choose_schedule(
-            problem, problem.batch_rows if problem.module else _LONG_BATCH, cuda, weighted
+            problem, problem.batch_rows if problem.module else _LONG_BATCH, problem.like.is_cuda, weighted
         )._replace(accumulates=False, parts=0, own_tables=("table",) * isinstance(table, OwnExamples))
 
         def named(*given: Any) -> dict[Name, Tensor]:
@@ -37,7 +36,8 @@ class CompiledTotals:
 
         def make() -> Plan:
             graphs = Graphs(problem, schedule)
-            graphs.add_sums("totals", table, weighted, named)
+            with on_the_cpu(problem):
+                graphs.add_sums("totals", table, weighted, named)
             return fitted_plan(problem, schedule, graphs.graphs, ("weights",))
 
         self.plan, self.device = (
