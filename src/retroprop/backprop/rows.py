@@ -15,12 +15,15 @@ def delta_row_gradients(layers: list[Dense], loss: Loss, x: Tensor, y: Tensor) -
     return _row_slopes(layers, outputs, delta.backward(layers, sums, outputs, last_delta))
 
 
-def delta_jacobian(layers: list[Dense], x: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """The outputs, and [rows, outputs, *the parameter's shape]: it passes back an error of 1 from each output."""
+def delta_jacobian(layers: list[Dense], x: Tensor, picks: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
+    """The outputs, and [rows, outputs, *the parameter's shape]: it passes back an error of 1 from each output.
+
+    Those errors are the rows of an identity matrix. `picks` may hold fewer of them.
+    """
     sums, outputs = delta.forward(layers, x)
     a = outputs[-1]
     sums, outputs = ([values.unsqueeze(1) for values in part] for part in (sums, outputs))
-    errors = torch.eye(a.shape[1], dtype=x.dtype, device=x.device).expand(len(x), -1, -1)
+    errors = _errors(a, picks).expand(len(x), -1, -1)
     last_delta = layers[-1].activation.pass_back(sums[-1], outputs[-1], errors)
     return a, _row_slopes(layers, outputs, delta.backward(layers, sums, outputs, last_delta))
 
@@ -32,10 +35,14 @@ def autograd_row_gradients(layers: list[Dense], loss: Loss, x: Tensor, y: Tensor
 
 
 @torch.enable_grad()
-def autograd_jacobian(layers: list[Dense], x: Tensor) -> tuple[Tensor, list[Tensor]]:
+def autograd_jacobian(layers: list[Dense], x: Tensor, picks: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
     copies, _, a = _one_net_a_row(layers, x)
-    columns = [torch.autograd.grad(total, copies, retain_graph=True) for total in a.sum(0)]
+    columns = [torch.autograd.grad(a, copies, error.expand_as(a), retain_graph=True) for error in _errors(a, picks)]
     return a.detach(), [torch.stack(parts, 1) for parts in zip(*columns, strict=True)]
+
+
+def _errors(a: Tensor, picks: Tensor | None) -> Tensor:
+    return torch.eye(a.shape[1], dtype=a.dtype, device=a.device) if picks is None else picks
 
 
 def _row_slopes(layers: list[Dense], outputs: list[Tensor], deltas: list[Tensor]) -> list[Tensor]:
