@@ -15,6 +15,7 @@ from sklearn.neural_network import MLPClassifier, MLPRegressor
 
 import retroprop as rp
 from experiments.benchmarks import peers
+from experiments.benchmarks.one_net import drawn_sizes
 from experiments.benchmarks.race import Table, Task, ours, ratio
 
 
@@ -25,10 +26,15 @@ def features(options):
         seconds = timer.per_epoch(perceptrons(draw.normal(size=(rows, inputs)), draw.integers(2, size=rows)))
         mine, theirs = (seconds[name] / rows * 1e9 for name in ("ours", "theirs"))
         table.row(f"Perceptron, {inputs} inputs, ns a row", mine, theirs, "scikit-learn", ratio(theirs / mine, 2))
-    fits = [curve_fit(*size) for size in ((200, 10), (3000, 50))[: 1 if options.quick else 2]]
-    for feature, peer, calls in chain(fits, [checker()], estimators(draw)):
+    drawn = [
+        (int(draw.integers(*rows)), int(draw.integers(*n)))
+        for rows, n in (((40, 150), (3, 10)), ((300, 900), (10, 30)))
+    ]
+    fits = [curve_fit(*size) for size in ((200, 10), *drawn, (3000, 50))[: 1 if options.quick else None]]
+    for feature, peer, calls in chain(fits, perceptron_calls(draw), [checker()], estimators(draw)):
         ms = {name: seconds * 1e3 for name, seconds in timer.briefly().per_call(calls).items()}
-        table.row(f"{feature}, ms", ms["ours"], ms["theirs"], peer, ratio(ms["theirs"] / ms["ours"]))
+        lead = ratio(ms["theirs"] / ms["ours"], 2 if "MINPACK" in peer else 1)
+        table.row(f"{feature}, ms", ms["ours"], ms["theirs"], peer, lead)
 
 
 def perceptrons(x, y):
@@ -38,9 +44,23 @@ def perceptrons(x, y):
     return {"ours": mine, "theirs": lambda epochs: Perceptron(max_iter=epochs, tol=None).fit(x, y)}
 
 
+def perceptron_calls(draw):
+    """A fit so short that its start-up counts, and the answers."""
+    rows, inputs = int(draw.integers(20, 200)), int(draw.integers(2, 20))
+    x, y = draw.normal(size=(rows, inputs)), draw.integers(2, size=rows)
+    fits = {name: partial(fit, 20) for name, fit in perceptrons(x, y).items()}
+    yield f"Perceptron, 20 epochs on {rows} rows of {inputs}", "scikit-learn", fits
+    net, model = rp.Perceptron(inputs, seed=0, dtype=torch.float64), fits["theirs"]()
+    yield (
+        "Perceptron, the answers for those",
+        "scikit-learn",
+        {"ours": lambda: net(x), "theirs": lambda: model.predict(x)},
+    )
+
+
 def curve_fit(rows, n):
     x = np.linspace(-3, 3, rows)[:, None]
-    y, net = np.sin(x * n / 10), lambda: rp.MLP([1, n, 1], activation="tanh", seed=0, dtype=torch.float64)
+    y, net = np.sin(x * n / 10), rp.MLP([1, n, 1], activation="tanh", seed=0, dtype=torch.float64)
 
     def misses(w):
         return np.tanh(x * w[:n] + w[n : 2 * n]) @ w[2 * n : -1] + w[-1] - y[:, 0]
@@ -49,10 +69,18 @@ def curve_fit(rows, n):
         a = np.tanh(x * w[:n] + w[n : 2 * n])
         return np.column_stack([(delta := (1 - a * a) * w[2 * n : -1]) * x, delta, a, x**0])
 
-    start = torch.nn.utils.parameters_to_vector(net().parameters()).detach().numpy()
-    calls = {"ours": lambda: rp.train(net(), x, y, optimizer="lm", epochs=100)}
-    calls["theirs"] = lambda: least_squares(misses, start, jacobian, method="lm", max_nfev=100, ftol=1e-15, xtol=1e-15)
-    return f"100 steps of Levenberg–Marquardt, 1-{n}-1 on {rows:,} rows", "SciPy's MINPACK", calls
+    start = torch.nn.utils.parameters_to_vector(net.parameters()).detach().numpy()
+
+    def mine(steps):
+        torch.nn.utils.vector_to_parameters(torch.tensor(start), net.parameters())
+        return rp.train(net, x, y, optimizer="lm", epochs=steps).epochs
+
+    def theirs(steps):
+        return least_squares(misses, start, jacobian, method="lm", max_nfev=steps, ftol=1e-15, xtol=1e-15).nfev
+
+    steps = min(mine(100), theirs(100))  # either may reach a minimum sooner; ours counts only the steps that it keeps
+    calls = {"ours": partial(mine, steps), "theirs": partial(theirs, steps)}
+    return f"{steps} steps of Levenberg–Marquardt, 1-{n}-1 on {rows:,} rows", "SciPy's MINPACK", calls
 
 
 def checker():
@@ -115,6 +143,9 @@ def overheads(options):
                 for racer in (ours(task, method=way), peers.torch_loop(task))
             ]
             row(f"100 updates of {task.name}, {way}, ms", "a PyTorch loop", calls, 1)
+    draw = np.random.default_rng(options.seed)
+    tasks = [Task([2, 4, 4, 1], 4), Task([64, 32, 10], 100), Task(drawn_sizes(draw, 40), int(draw.integers(1, 50)))]
+    for task in tasks[: 1 if options.quick else None]:
         net, x = task.net(), torch.from_numpy(task.x)
         calls = [lambda f=f, x=x: [f(x) is None for _ in range(2000)] for f in (net, peers.sequential(net))]
         row(f"net(x) of {task.name}, µs", "nn.Sequential", calls, 1, unit=1e6 / 2000)

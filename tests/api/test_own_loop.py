@@ -10,7 +10,7 @@ from torch.nn import functional
 from torch.nn.utils import prune
 
 import retroprop as rp
-from retroprop.api import own_loop
+from retroprop.api import compiled_calls, own_loop
 from retroprop.backprop import delta
 from retroprop.training.engines.compiled import graphs
 from tests.compiler.harness import forget_kernels
@@ -39,7 +39,7 @@ def assert_like_torch(net, x=X, y=Y, reference=squared, **options):
 def assert_compiled(net, x=X, y=Y, reference=squared, **options):
     assert_like_torch(net, x, y, reference, **options)
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(own_loop, "_checked_problem", None)
+        patch.setattr(own_loop._Backward, "checked", None)
         assert_like_torch(net, x, y, reference, **options)
 
 
@@ -179,7 +179,7 @@ def test_a_captured_tensor_may_change_in_place():
 
 
 def test_code_that_keeps_changing_is_not_traced_for_ever(monkeypatch):
-    monkeypatch.setattr(own_loop, "_FREE_TRACES", 2)
+    monkeypatch.setattr(compiled_calls, "_FREE_TRACES", 2)
     net = Gated()
     with pytest.warns(RuntimeWarning, match="keeps changing"):
         for net.gains[0] in np.linspace(3, 4, 4).tolist():

@@ -6,7 +6,9 @@ import torch
 
 import retroprop as rp
 from retroprop.backprop.rows import JACOBIANS
-from retroprop.training import levenberg_marquardt
+from retroprop.training.engines.compiled import graphs
+from retroprop.training.levenberg_marquardt import compiled, eager
+from tests.compiler.harness import forget_kernels
 from tests.support import flat, gap, mlp, rows
 
 
@@ -44,9 +46,72 @@ def test_a_linear_net_ends_at_the_weighted_least_squares_solution():
 def test_it_never_holds_more_than_a_micro_batch_of_the_jacobian(monkeypatch):
     x, y = rows([3, 2], 500)
     whole, sizes, jacobian = rp.train(mlp([3, 4, 2]), x, y, optimizer="lm", epochs=3), [], JACOBIANS["delta"]
-    monkeypatch.setattr(levenberg_marquardt, "_JACOBIAN_ENTRIES", 2000)
+    monkeypatch.setattr(eager, "_JACOBIAN_ENTRIES", 2000)
+    monkeypatch.setattr(compiled, "MOST_COMPILED_WEIGHTS", 0)
     monkeypatch.setitem(
         JACOBIANS, "delta", lambda *given: (sizes.append(sum(map(torch.numel, (j := jacobian(*given))[1]))), j)[1]
     )
     assert gap(whole.net, rp.train(mlp([3, 4, 2]), x, y, optimizer="lm", epochs=3).net) < 1e-10
     assert max(sizes) <= 2000
+
+
+@pytest.fixture
+def eager_rows(monkeypatch):
+    """The number of rows in each epoch that the eager engine trains, the kernels' own checks included."""
+    counts, train_batch = [], eager.EagerDescent.train_batch
+    monkeypatch.setattr(
+        eager.EagerDescent,
+        "train_batch",
+        lambda self, *given: counts.append(len(given[0])) or train_batch(self, *given),
+    )
+    return counts
+
+
+def in_eager_autograd(net, x, y, **options):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(compiled, "MOST_COMPILED_WEIGHTS", 0)
+        return rp.train(net, x, y, optimizer="lm", **options | {"method": "autograd"})
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float32, 1e-4), (torch.float64, 1e-10)])
+@pytest.mark.parametrize(
+    ("sizes", "method", "counts"),
+    [
+        ([1, 5, 1], "delta", [1, 128, 129, 264, 265, 700]),  # around the lines and the rows that it takes at once
+        ([3, 17, 4, 2], "autograd", [2, 64, 65]),
+        ([31, 16], "delta", [9]),  # 512 weights, the most that are compiled
+        ([26, 19], "delta", [9]),  # 513
+    ],
+    ids=str,
+)
+def test_the_kernel_takes_eager_autograds_steps(sizes, method, counts, dtype, tolerance, eager_rows):
+    for count in counts:
+        x, y = rows(sizes, count, dtype=dtype)
+        options = {"method": method, "epochs": 2, "lr": 1.0, "validation": (x[:5] + 1, y[:5])}
+        ours = rp.train(mlp(sizes, dtype=dtype), x, y, optimizer="lm", **options)
+        assert (count in eager_rows) == (len(flat(ours.net)) > 512)
+        theirs = in_eager_autograd(mlp(sizes, dtype=dtype), x, y, **options)
+        assert gap(ours.net, theirs.net) < tolerance * gap(ours.net, mlp(sizes, dtype=dtype))
+        for curve in ("losses", "training_losses", "validation_losses"):
+            assert getattr(ours, curve) == pytest.approx(getattr(theirs, curve), rel=tolerance)
+
+
+def test_the_kernel_rejects_steps_and_honours_frozen_parameters_and_row_weights(eager_rows):
+    (x, y), nets = rows([2, 3], 40), [mlp([2, 4, 3], activation="tanh", output="softmax") for _ in range(2)]
+    for net in nets:
+        net.layers[0].bias.requires_grad_(False)
+    options = {"epochs": 6, "lr": 1e-7, "row_weights": torch.arange(40) % 3}  # so little damping overshoots at first
+    ours = rp.train(nets[0], x, y, optimizer="lm", **options)
+    assert 40 not in eager_rows
+    theirs = in_eager_autograd(nets[1], x, y, **options)
+    assert gap(*nets) < 1e-6 and (ours.updates, ours.status) == (theirs.updates, theirs.status)
+    assert torch.equal(nets[0].layers[0].bias, mlp([2, 4, 3], activation="tanh", output="softmax").layers[0].bias)
+
+
+def test_a_faulty_kernel_falls_back_to_eager_torch(monkeypatch, tmp_path, eager_rows):
+    forget_kernels(monkeypatch, tmp_path)
+    monkeypatch.setattr(graphs, "_plans", type(graphs._plans)())
+    picks_of, (x, y) = compiled.picks_of, rows([3, 2], 30)
+    monkeypatch.setattr(compiled, "picks_of", lambda *given: 1.01 * picks_of(*given))
+    run = rp.train(mlp([3, 4, 2]), x, y, optimizer="lm", epochs=3)
+    assert 30 in eager_rows and gap(run.net, in_eager_autograd(mlp([3, 4, 2]), x, y, epochs=3).net) < 1e-10

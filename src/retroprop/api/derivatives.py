@@ -1,4 +1,7 @@
-"""`gradients`, `row_gradients` and `jacobian`. None of them changes the net or its `.grad`."""
+"""`gradients`, `row_gradients` and `jacobian`. None of them changes the net or its `.grad`.
+
+They start in eager torch, and are compiled for a small net on a CPU once a loop keeps calling them.
+"""
 
 from collections.abc import Sequence
 from itertools import compress
@@ -21,7 +24,6 @@ from retroprop.training.engines.compiled.direct import CompiledGradient, Compile
 from retroprop.training.module_data import checked_module_examples, checked_module_inputs, rows_interact
 from retroprop.training.problem import Examples, Problem, scaled_row_weights
 
-_MOST_WEIGHTS_ROW_BY_ROW = 2**14  # beyond this, writing the results takes the time, and torch's threads share that
 _PICKED = Objective(lambda a, pick: (a.reshape(len(pick), -1) * pick).sum())
 _PICKED_TERMS = Loss(lambda a, pick: a * pick, lambda a, pick: pick)
 
@@ -110,7 +112,7 @@ class _RowGradients(Derivative):
         return 1 if call.by_layers else call.examples.rows
 
     def is_small(self, problem: Problem) -> bool:
-        return bool(problem.module) or problem.weight_count <= _MOST_WEIGHTS_ROW_BY_ROW
+        return bool(problem.module) or super().is_small(problem)
 
     def in_eager_torch(self, call: Call, noise: Noise) -> dict[str, Tensor]:
         network, loss, (x, y), method = call
@@ -153,7 +155,7 @@ class _Jacobian(_RowGradients):
         network, _, (x, _), method = call
         if call.by_layers:
             return network.named(JACOBIANS[method](network.layers(), x)[1])
-        picks = torch.eye(_outputs(call)).to(network.like).split(1)
+        picks = torch.eye(_outputs(call), dtype=network.dtype, device=network.device).split(1)
         return _stacked(
             [_stacked([ways.gradient(network, _PICKED, row, p, None, method) for p in picks]) for row in x.split(1)]
         )

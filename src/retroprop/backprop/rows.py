@@ -23,8 +23,7 @@ def delta_jacobian(layers: list[Dense], x: Tensor, picks: Tensor | None = None) 
     sums, outputs = delta.forward(layers, x)
     a = outputs[-1]
     sums, outputs = ([values.unsqueeze(1) for values in part] for part in (sums, outputs))
-    errors = _errors(a, picks).expand(len(x), -1, -1)
-    last_delta = layers[-1].activation.pass_back(sums[-1], outputs[-1], errors)
+    last_delta = layers[-1].activation.pass_back(sums[-1], outputs[-1], _errors(layers, x, picks))
     return a, _row_slopes(layers, outputs, delta.backward(layers, sums, outputs, last_delta))
 
 
@@ -36,13 +35,17 @@ def autograd_row_gradients(layers: list[Dense], loss: Loss, x: Tensor, y: Tensor
 
 @torch.enable_grad()
 def autograd_jacobian(layers: list[Dense], x: Tensor, picks: Tensor | None = None) -> tuple[Tensor, list[Tensor]]:
-    copies, _, a = _one_net_a_row(layers, x)
-    columns = [torch.autograd.grad(a, copies, error.expand_as(a), retain_graph=True) for error in _errors(a, picks)]
-    return a.detach(), [torch.stack(parts, 1) for parts in zip(*columns, strict=True)]
+    """Each row stands once for each output, so one backward pass finds all the slopes."""
+    errors = _errors(layers, x, picks)
+    copies, _, a = _one_net_a_row(layers, x.unsqueeze(1).expand(-1, errors.shape[1], -1).flatten(0, 1))
+    slopes = torch.autograd.grad(a, copies, errors.flatten(0, 1))
+    return a.detach().view(errors.shape)[:, 0], [part.unflatten(0, errors.shape[:2]) for part in slopes]
 
 
-def _errors(a: Tensor, picks: Tensor | None) -> Tensor:
-    return torch.eye(a.shape[1], dtype=a.dtype, device=a.device) if picks is None else picks
+def _errors(layers: list[Dense], x: Tensor, picks: Tensor | None) -> Tensor:
+    """[rows, picks, outputs]"""
+    picks = torch.eye(len(layers[-1].weight), dtype=x.dtype, device=x.device) if picks is None else picks
+    return picks.expand(len(x), -1, -1)
 
 
 def _row_slopes(layers: list[Dense], outputs: list[Tensor], deltas: list[Tensor]) -> list[Tensor]:

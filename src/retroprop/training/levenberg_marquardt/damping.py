@@ -26,7 +26,7 @@ class Descent(ABC):
 
 
 def descend(engine: Descent, loss: Any, first_damping: Any) -> tuple[Any, Any]:
-    """Whether a step lowered the loss, and the next damping. If none did, this is a minimum to the dtype's precision."""
+    """Whether a step lowered the loss, and the next damping. If none did, this is a minimum, up to rounding."""
     damping, growth, gain = map(engine.variable, (first_damping, 2.0, 0.0))
     for _ in engine.repeat(lambda: (gain.value == 0) & (damping.value < MOST_DAMPING)):
         found, foretold = engine.try_step(damping.value, loss)

@@ -67,8 +67,8 @@ class _KernelDescent(KernelRunner, Descent):
         for _ in slopes.each(self.block.plan.row_sizes[1]):
             with machine.when(waiting.value == _LINES_AT_ONCE):
                 add_waiting_lines()
-            for number, start in enumerate(accumulate(slopes.sizes[:-1], initial=0)):
-                slopes.copy(number, self._lines.after(Index.of(waiting.value) * size + start))
+            line = self._lines.after(Index.of(waiting.value) * size)
+            slopes.run([line.after(start) for start in accumulate(slopes.sizes[:-1], initial=0)])
             waiting.value += 1
         add_waiting_lines()
 

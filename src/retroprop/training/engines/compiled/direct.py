@@ -3,10 +3,9 @@
 import math
 import struct
 import threading
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from itertools import accumulate
 
 import numpy as np
 import torch
@@ -16,9 +15,10 @@ from retroprop.compiler.buffers import Buffer
 from retroprop.compiler.cpu import TEAM_ARGUMENTS
 from retroprop.compiler.graph import Name, NotCompilable
 from retroprop.compiler.native import aligned_zeros
-from retroprop.compiler.values import INDEX, Array, Machine
+from retroprop.compiler.values import INDEX, Machine, where
 from retroprop.networks.architecture import unflatten
 from retroprop.training import step
+from retroprop.training.engines.compiled.copying import copy, in_torchs_order, vectors
 from retroprop.training.engines.compiled.feeding import Block
 from retroprop.training.engines.compiled.graphs import Graphs, remembered, row_counts
 from retroprop.training.engines.compiled.launching import Program
@@ -40,11 +40,11 @@ class DirectKernel:
         # What changes from call to call comes last, so that a call sets one slice.
         changing = ("table_x", "table_y", *tensors, *(name.text for name in NOISE))
         numbers = {"blocks": 1, "table_rows": problem.rows, "outputs": outputs}
-        self.program = Program.of(plan, write, ("state", "places", "strays"), (*numbers, *changing))
+        self.program = Program.of(plan, write, ("state", "strays"), (*numbers, *changing))
         self._strays = np.zeros(1, plan.schedule.real)
         state = aligned_zeros(len(plan.sections) * plan.section_stride, plan.schedule.real)
         own, shared = (aligned_zeros(size, np.uint8) for size in self.program.kernel.workspace_bytes)
-        self._arrays = (own, shared, state, plan.places.astype(np.int32), self._strays, *plan.captured.values())
+        self._arrays = (own, shared, state, self._strays, *plan.captured.values())
         alone = [{"threads": 1}.get(name, 0) for name in TEAM_ARGUMENTS[:-2]]  # the last two are the workspaces
         fixed = [*alone, *(array.ctypes.data for array in self._arrays), *numbers.values()]
         self._arguments = np.array(fixed + [0] * len(changing), np.int64)
@@ -146,46 +146,47 @@ def _moved(plan: Plan) -> list[int]:
     return sorted(store.detail.slot for store in graph.stores if store.detail.slot is not None)
 
 
-def _take_weights(block: Block) -> list[Array]:
-    """Copies them into the plan's layout. Returns the places of each parameter's entries."""
-    machine, sizes = block.machine, [len(layout.places) for layout in block.plan.layouts]
-    places = [machine.array("places", "int32").after(start) for start in accumulate(sizes[:-1], initial=0)]
-    for slot, size in enumerate(sizes):
-        weights = machine.array(f"weights_{slot}", machine.real)
-        for k in machine.each(size):
-            block.section(0).store(places[slot].load(k).to(INDEX), weights.load(k))
-    return places
+def _tensor(block: Block, argument: str, like: Buffer) -> Buffer:
+    return in_torchs_order(block.machine.array(argument, block.machine.real), like.layout.shape, block.schedule.tiling)
+
+
+def _with_weights(machine: Machine, plan: Plan) -> Iterator[Block]:
+    """The kernel's one block, with the weights copied into the plan's layout."""
+    for number in machine.blocks():
+        block = Block(machine, plan, number)
+        for name, own in block.parameters("weights").items():
+            copy(_tensor(block, f"weights_{name.slot}", own), own)
+        yield block
 
 
 def _write_gradient(machine: Machine, plan: Plan) -> None:
-    sizes, real = [len(layout.places) for layout in plan.layouts], machine.real
-    gradients = {slot: machine.array(f"result_{k}", real) for k, slot in enumerate(_moved(plan))}
-    for number in machine.blocks():
-        places = _take_weights(block := Block(machine, plan, number))
-        for slot, total in gradients.items():
-            for k in machine.each(sizes[slot]):
-                total.store(k, 0.0)
-        buffers: dict[Name, Buffer] = {name: block.scalar(real, 1) for name in (LOSS, _STRAYS)}
+    real, moved = machine.real, _moved(plan)
+    for block in _with_weights(machine, plan):
+        buffers = {name: block.scalar(real, 1) for name in (LOSS, _STRAYS)} | block.parameters("gradient")
         for name in NOISE:
             buffers[name] = block.scalar("int32", 1)
             buffers[name].array.store(0, machine.integer(name.text).to("int32"))
         share, loss, strays = 1 / machine.integer("table_rows").to(real), machine.zero(1), machine.zero(1)
-        for _ in block.sum_over_rows("gradient", "table", False, buffers | block.parameters("gradient")):
+        earlier = machine.zero(1, INDEX)  # micro-batches
+        for _ in block.sum_over_rows("gradient", "table", False, buffers):
             loss.value += buffers[LOSS].array.load(0) * share
             strays.value += buffers[_STRAYS].array.load(0)
-            for slot, total in gradients.items():
-                for k in machine.each(sizes[slot]):
-                    total.store(k, total.load(k) + block.section(1).load(places[slot].load(k).to(INDEX)) * share)
-        machine.array(f"result_{len(gradients)}", real).store(0, loss.value)
+            for k, part in enumerate(buffers[Name("gradient", slot)] for slot in moved):
+                total, layout = _tensor(block, f"result_{k}", part)
+                for place, values in vectors(part, layout):
+                    so_far = where(earlier.value > 0, total.load(place, values.width), 0.0)
+                    total.store(place, so_far + values * share, values.width)
+            earlier.value += 1
+        machine.array(f"result_{len(moved)}", real).store(0, loss.value)
         machine.array("strays", real).store(0, strays.value)
 
 
 def _write_rows(machine: Machine, plan: Plan) -> None:
-    for number in machine.blocks():
-        _take_weights(block := Block(machine, plan, number))
+    for block in _with_weights(machine, plan):
         rows, strays = RowByRow(block, "rows", "table", False), machine.zero(1)
+        of_the_row = machine.local(machine.real, 1, 1)
         for turn in rows.each(machine.integer("outputs")):
-            for k, size in enumerate(rows.sizes[:-1]):
-                rows.copy(k, machine.array(f"result_{k}", machine.real).after(turn * size))
-            strays.value += rows.results[-1].array.load(0)
+            sizes = enumerate(rows.sizes[:-1])
+            rows.run([*(machine.array(f"result_{k}", machine.real).after(turn * n) for k, n in sizes), of_the_row])
+            strays.value += of_the_row.load(0)
         machine.array("strays", machine.real).store(0, strays.value)
