@@ -41,6 +41,12 @@ def signals(layers: list[Dense], loss: Loss, x: Tensor, y: Tensor, method: str, 
             sums, outputs = feedback.forward(leaves, x)
             deltas = autograd.gradients(loss.terms(sums[-1], outputs[-1], y).sum(), sums)
         sums, outputs = ([part.detach() for part in parts] for parts in (sums, outputs))
+    return by_layer(layers, sums, outputs, deltas, feedback)
+
+
+def by_layer(
+    layers: list[Dense], sums: list[Tensor], outputs: list[Tensor], deltas: Sequence[Tensor], feedback: Feedback
+) -> list[Signals]:
     each = zip(outputs, sums, outputs[1:], deltas, layers, [*feedback.matrices(layers), None], strict=False)
     return [Signals(inputs, s, a, d, w, u, f, b) for inputs, s, a, d, (w, u, f), b in each]
 
