@@ -13,6 +13,7 @@ from retroprop.backprop.rows import JACOBIANS
 from retroprop.formulas.losses import SQUARED
 from retroprop.formulas.updates import Settings
 from retroprop.layers.draws import Noise
+from retroprop.networks.inputs import float64_device, widened
 from retroprop.training.engines.eager import EagerEngine
 from retroprop.training.levenberg_marquardt.damping import Descent, descend
 from retroprop.training.problem import Problem
@@ -30,7 +31,7 @@ class EagerDescent(EagerEngine, Descent):
         self.name, count = "lm", problem.weight_count
         places = torch.arange(count, device=problem.device)
         self._moving = places if self.trains is None else places[self.trains]
-        self._identity = torch.eye(len(self._moving), dtype=torch.float64, device=problem.device)
+        self._identity = torch.eye(len(self._moving), dtype=torch.float64, device=float64_device(problem.device))
         self._micro_rows = max(1, _JACOBIAN_ENTRIES // (count * problem.layers.sizes[-1]))
 
     def train_batch(
@@ -41,11 +42,11 @@ class EagerDescent(EagerEngine, Descent):
         loss: Any = 0
         for x, y, weights in self.micro_batches(rows, row_weights, self._micro_rows):
             a, jacobian = JACOBIANS[problem.config.method](layers, x)
-            loss = loss + SQUARED.summed(a, a, y, weights).double()
+            loss = loss + widened(SQUARED.summed(a, a, y, weights))
             system = torch.cat([p.reshape(y.numel(), -1) for p in (*compress(jacobian, problem.trainable), y - a)], 1)
-            system = system.double()
+            system = widened(system)
             if weights is not None:
-                system *= weights.clamp(min=0).double().sqrt().repeat_interleave(y.shape[1])[:, None]
+                system *= widened(weights).clamp(min=0).sqrt().repeat_interleave(y.shape[1])[:, None]
             products = products + system.T @ system  # JᵀJ, bordered by Jᵀ·miss
         self.stalled, self._products = False, products
         if math.isfinite(total := float(loss)):
@@ -69,7 +70,7 @@ class EagerDescent(EagerEngine, Descent):
         if failed:
             return math.nan, math.nan
         move = torch.cholesky_solve(descent, factor)
-        trial = self.weights.index_add(0, self._moving, move.view(-1).to(self.weights))
+        trial = self.weights.index_add(0, self._moving, move.view(-1).to(self.problem.dtype).to(self.problem.device))
         if (gain := loss - float(self.loss_on(*self.tables["training"], trial[None])[0])) > 0:
             self.weights.copy_(trial)
         return gain, float(move.T @ descent.add(move, alpha=damping)) / 2
