@@ -15,6 +15,7 @@ from retroprop.backprop import autograd
 from retroprop.compiler.graph import NotCompilable
 from retroprop.networks.architecture import Architecture
 from retroprop.networks.ensemble import Ensemble
+from retroprop.networks.inputs import widened
 from retroprop.networks.inspection import inspect
 from retroprop.tables.estimators.preparation import Parsed
 from retroprop.tables.estimators.snapshot import Snapshot
@@ -44,7 +45,7 @@ class _Answerer:
         inputs, *_, self.outputs = networks[0].plain_architecture.sizes
         self.width = padded_width(inputs, least_step=8)
         for architecture, alike in groupby(networks, lambda network: network.plain_architecture):
-            weights = torch.stack([network.read() for network in alike]).double()
+            weights = widened(torch.stack([network.read() for network in alike]))
             weights = rewired(architecture, weights, first_of(inputs, self.width))
             places = slice(first, first := first + len(weights))
             self.groups.append((places, _answers(with_inputs(architecture, self.width), weights)))

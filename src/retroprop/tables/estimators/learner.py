@@ -103,7 +103,7 @@ class Learner:
         config = Config.of(architecture, self.options)
         rows = min(config.batch_size or _LONG_BATCH, _LONG_BATCH)  # the kernel is planned for a whole batch
         examples = Examples(*(torch.from_numpy(part[np.arange(rows) % len(x)]).to(weights) for part in (x, y)))
-        data = Data(examples, row_weights=torch.ones(1, rows, dtype=torch.float64))
+        data = Data(examples, row_weights=torch.ones(1, rows, dtype=torch.float64, device="cpu"))
         # A population keeps to one thread, and waking a team would take longer than a few rows do.
         problem = Problem.of(architecture, config, data, population=not isinstance(config.rule, Search))
         state = problem.starting_state(weights, data, config.settings(validates=False), 0)
