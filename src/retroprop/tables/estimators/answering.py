@@ -15,6 +15,7 @@ from retroprop.backprop import autograd
 from retroprop.compiler.graph import NotCompilable
 from retroprop.networks.architecture import Architecture
 from retroprop.networks.ensemble import Ensemble
+from retroprop.networks.inputs import widened
 from retroprop.networks.inspection import inspect
 from retroprop.tables.estimators.preparation import Parsed
 from retroprop.tables.estimators.snapshot import Snapshot
@@ -45,7 +46,7 @@ class _Answerer:
         self.inputs, *_, self.outputs = networks[0].plain_architecture.sizes
         self.width = padded_width(self.inputs, least_step=8)
         for architecture, alike in groupby(networks, lambda network: network.plain_architecture):
-            weights = torch.stack([_flat_weights(network.module) for network in alike]).double()
+            weights = widened(torch.stack([_flat_weights(network.module) for network in alike]))
             used = architecture.with_weights(weights)[0].weight.flatten(0, 1).any(0).nonzero()
             width = padded_width(int(used[-1]) + 1 if len(used) else 1, least_step=8)  # some nets take no ramps
             weights = rewired(architecture, weights, first_of(self.inputs, width))
