@@ -21,6 +21,7 @@ from experiments.benchmarks import (  # noqa: E402
     one_net,
     populations,
     research,
+    serving,
     tables,
 )
 from experiments.benchmarks.race import Timer  # noqa: E402
@@ -39,7 +40,15 @@ SUITES = {
         ),
         *(research.records, research.recording_cost, research.streams, research.feedback, research.own_loop),
         *(derivatives.derivatives, calls.features, calls.overheads),
-        *(commands.start_up, commands.sweep, commands.book, commands.scale, tables.tables),
+        *(
+            commands.start_up,
+            commands.sweep,
+            commands.book,
+            commands.fit_command,
+            serving.serving,
+            commands.scale,
+            tables.tables,
+        ),
     )
 }
 

@@ -54,7 +54,10 @@ def test_predict_follows_an_edit_of_the_net(edit):
 def test_an_activation_that_cannot_be_compiled_runs_in_eager_torch():
     model = lone()
     net = model.net_.members[0]
-    net.activations = (rp.Activation(lambda s: s.cumsum(-1).tanh(), lambda s, a: a, name="running"), *net.activations[1:])
+    net.activations = (
+        rp.Activation(lambda s: s.cumsum(-1).tanh(), lambda s, a: a, name="running"),
+        *net.activations[1:],
+    )
     with pytest.warns(RuntimeWarning, match="predict is not compiled"):
         outputs = model.outputs(X)
     assert outputs == pytest.approx(in_eager_torch(model, X), abs=1e-12)

@@ -192,7 +192,10 @@ class Jittered(Dataset):
 
 LOADERS = {
     "shuffled": lambda: DataLoader(TensorDataset(X, Y), 4, shuffle=True),
-    "subset": lambda: DataLoader(Subset(TensorDataset(X, Y), range(3, 20)), 5, shuffle=True, drop_last=True),
+    "own generator": lambda: DataLoader(
+        TensorDataset(X, Y), 4, shuffle=True, generator=torch.Generator().manual_seed(1)
+    ),
+    "subset": lambda: DataLoader(Subset(TensorDataset(X, Y), torch.arange(3, 20)), 5, shuffle=True, drop_last=True),
     "augmented": lambda: DataLoader(Jittered(), 6, shuffle=True),
     "uneven": lambda: DataLoader(TensorDataset(X, Y), batch_sampler=[[0, 1], [2, 3, 4, 5, 6], [9], [7, 8]]),
 }
@@ -215,6 +218,8 @@ def test_a_loader_keeps_its_own_batches(kind):
         [5, 3, 2], seeded(), activation="tanh", seeds=[1, 0], momentum=[0, 0.5], dtype=torch.float64, epochs=3
     )
     assert_same(result.net(1), plain)
+    blocks = rp.sweep(mlp(), seeded(), method=["delta", "autograd"], epochs=3)
+    assert_same(blocks.net(0), blocks.net(1))
 
 
 def test_the_running_loss_of_uneven_batches_is_the_mean_over_their_rows():
@@ -250,6 +255,7 @@ def test_an_endless_loader_ends_with_its_updates():
             return itertools.cycle(zip(X, Y, strict=True))
 
     loader = DataLoader(Endless(), 4)
+    assert rp.train(mlp(), Endless(), updates=9, batch_size=4).checkpoint.batching == (36, 4)
     assert_same(rp.train(mlp(), loader, updates=9).net, plain_loop(mlp(), itertools.islice(loader, 9)))
 
 

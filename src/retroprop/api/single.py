@@ -81,7 +81,7 @@ def train(
     network = inspect(net)
     config = Config.of(network.architecture, recipe, resume.recipe if resume else None)
     network.require_trainable()
-    rows = Given.of(x, y, validation, config.updates)
+    rows = Given.of(x, y, validation, config.updates, config.batch_size)
     config = rows.fitted(config, recipe)
     trainer = Trainer(network, config, partial(_data, config, rows, row_weights), resume, record, at)
     if drive([trainer], _observers([trainer], callback, every, audit, log_dir, progress)):
@@ -152,7 +152,7 @@ def compare(
     original.require_delta_rule()
     original.require_trainable()
     trainers: list[Trainer] = []
-    rows = Given.of(x, y, validation, recipe.get("updates"))
+    rows = Given.of(x, y, validation, recipe.get("updates"), recipe.get("batch_size"))
     for method, its_engine in engines_by_method(engine).items():
         earlier = getattr(resume, method) if resume else None
         network = inspect(copy_of(earlier.net if earlier else net))

@@ -67,7 +67,7 @@ def make_grid(
         raise ValueError(f"these axes make {count:,} settings, and the limit is {MOST_SETTINGS:,}; seeds have none")
     settings: list[Setting] = []
     own = dict(own)
-    given = _given(shapes, *rows, options.get("updates"), own.pop("own_tables", None))
+    given = _given(shapes, *rows, options | axes, own.pop("own_tables", None))
     replicates, own_rows, shared = None, dict[Problem, Data](), dict[tuple, Given]()
     for shape, shape_labels in zip(shapes, _labels(shapes), strict=True):
         configs = [given.fitted(config, options | axes) for config in configs_over(shape.architecture, axes, options)]
@@ -101,15 +101,16 @@ def make_grid(
     assert replicates
     kept = [s.problem.weight_count * (1 + s.config.rule.memory + s.config.keeps_best) for s in settings]
     _check_memory(kept, replicates.size, like)
-    generator = torch.get_rng_state() if data.stream and data.stream.is_shared else None
     replicates = _with_seed_arrays(replicates, bool(own_rows))
-    return Grid(settings, replicates, data, own_rows=own_rows, generator=generator)
+    return Grid(settings, replicates, data, own_rows=own_rows)
 
 
-def _given(shapes: list[Shape], x: Any, y: Any, validation: Any, updates: Any, own_tables: bool | None) -> Given:
+def _given(shapes: list[Shape], x: Any, y: Any, validation: Any, options: dict, own_tables: bool | None) -> Given:
     if own_tables is None:
         own_tables = y is not None and all(shape.architecture for shape in shapes) and 3 in (_rank(x), _rank(y))
-    return OwnTables(x, y, validation) if own_tables else Given.of(x, y, validation, updates)
+    if own_tables:
+        return OwnTables(x, y, validation)
+    return Given.of(x, y, validation, options.get("updates"), options.get("batch_size"))
 
 
 def _rank(values: Any) -> int:
@@ -201,7 +202,7 @@ def _replicates(
         raise ValueError(f"a replicate takes one entry from each of these, so they need one length above 0: {lengths}")
     held_out = parts["validation_masks"]
     if held_out is not None:
-        weights = torch.ones(1, rows) if row_weights is None else row_weights
+        weights = torch.ones(1, rows, device=_CPU) if row_weights is None else row_weights
         if not ((weights * held_out).any(1) & (weights * ~held_out).any(1)).all():
             raise ValueError("each validation mask must leave some weight on both sides, to train and to validate")
     return Replicates(count, seeds, shuffle_seeds, *parts.values())

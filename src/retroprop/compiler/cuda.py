@@ -15,7 +15,7 @@ class CudaMachine(CpuMachine):
     """Each block of members is a block of threads. The kernel's last argument is the threads' `workspace`."""
 
     def __init__(self, real: str, lanes: int, arrays: Sequence[str], integers: Sequence[str]) -> None:
-        self._parameters = {name: "ptr noalias" for name in arrays} | dict.fromkeys(integers, "i64")
+        self._parameters = dict.fromkeys(arrays, "ptr noalias") | dict.fromkeys(integers, "i64")
         self._parameters["workspace"] = "ptr noalias"
         self.workspace_bytes = 0  # for each thread
         super().__init__(real, lanes, list(self._parameters))

@@ -34,7 +34,7 @@ class Draws:
         key = _mixed(own ^ self._update)
         # The rows come last, so that no earlier sum runs along them.
         for dim in sorted(range(len(shape)), key=lambda dim: shape[dim] == self._rows):
-            salts = torch.from_numpy(_salts((*site, dim), shape[dim])).to(device)
+            salts = torch.from_numpy(_salts((*site, dim), shape[dim])).to(device, non_blocking=True)
             key = key + salts.reshape(-1, *[1] * (len(shape) - 1 - dim))
         return _shifted(_mixed(key, own), 32 - count) if count < 32 else _mixed(key, own)
 
@@ -90,9 +90,9 @@ class Drawing(TorchFunctionMode):
         kwargs = kwargs or {}
         own = {key: value for key, value in kwargs.items() if value is not None}
         if func in _RANDOM and not own.keys() & {"generator", "out", "requires_grad"}:
-            device = own.pop("device", None) or next((x.device for x in args if isinstance(x, Tensor)), "cpu")
+            device = own.pop("device", None) or next((x.device for x in args if isinstance(x, Tensor)), None)
             if (result := _RANDOM[func](self.draws, *args, **own)) is not NotImplemented:
-                return result.to(device)
+                return result.to(device or torch.get_default_device())
         return func(*args, **kwargs)
 
 

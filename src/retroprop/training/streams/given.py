@@ -32,14 +32,15 @@ class Given:
         self.x, self.y, self.validation = x, y, validation
 
     @staticmethod
-    def of(x: Any, y: Any, validation: Any, updates: Any = None) -> "Given":
+    def of(x: Any, y: Any, validation: Any, updates: Any = None, batch_size: Any = 1) -> "Given":
         if isinstance(x, DataLoader | Dataset) or callable(x):
             if y is not None:
                 raise ValueError(f"x is a {type(x).__name__}, which brings its own targets, so leave y out")
             if tensors := tensors_of(x):
                 return Given(tensors[0], tensors[1], validation)
             if isinstance(x, DataLoader | Dataset):
-                return _Loaded(Reader(x, updates if isinstance(updates, int) else None), validation)
+                most = [np.max(n) if np.asarray(n).dtype.kind == "i" else None for n in (updates, batch_size)]
+                return _Loaded(Reader(x, most[0] and int(most[0]), int(most[1] or 1)), validation)
             return _Fresh(x, None, validation)
         return Given(x, y, validation)
 

@@ -1,9 +1,11 @@
 """A DataLoader or a Dataset. It is read again in each epoch, since it may shuffle or transform its rows at random."""
 
-from collections.abc import Iterable, Iterator
+import random
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 from typing import Any, cast
 
+import numpy as np
 import psutil
 import torch
 from torch import Tensor
@@ -17,12 +19,16 @@ _DATASET_BATCH = 1024
 class Reader:
     """Reads whole passes. It keeps the first and the latest, which the runs of one call share."""
 
-    def __init__(self, given: DataLoader | Dataset, most_batches: int | None = None) -> None:
+    def __init__(self, given: DataLoader | Dataset, updates: int | None = None, batch_size: int = 1) -> None:
+        """Data of no stated length is read as far as these updates need."""
         self.keeps_batches = isinstance(given, DataLoader)
-        # With a generator of its own, a loader leaves torch's alone.
-        own = None if isinstance(given, DataLoader) else DataLoader(given, _DATASET_BATCH, generator=torch.Generator())
-        self._loader = loader = cast(DataLoader, given if own is None else own)
-        self._most_batches = None if hasattr(loader.dataset, "__len__") else most_batches
+        self._loader = cast(DataLoader, given)
+        has_end = hasattr(self._loader.dataset if self.keeps_batches else given, "__len__")
+        self._most_batches = None if has_end else updates
+        if not self.keeps_batches:  # with a generator of its own, this loader leaves torch's alone
+            size = batch_size if self._most_batches else _DATASET_BATCH
+            self._loader = DataLoader(cast(Dataset, given), size, generator=torch.Generator())
+        self._rewind: Callable[[], None] | None = None
         self._passes = {0: self._read()}
         self.x, self.y, self.sizes = self._passes[0]
 
@@ -33,6 +39,9 @@ class Reader:
 
     def rows_of(self, epoch: int) -> tuple[Tensor, Tensor, list[int]]:
         if epoch not in self._passes:
+            if epoch == 1:  # each block of a sweep reads the same passes
+                self._rewind = self._rewind or _rewinder(self._loader)
+                self._rewind()
             self._passes = {0: self._passes[0], epoch: self._read()}
         sizes = self._passes[epoch][2]
         if (sizes != self.sizes) if self.is_even else (len(sizes) != len(self.sizes)):
@@ -74,8 +83,22 @@ class Loader(Stream):
 def tensors_of(dataset: Any) -> tuple[Tensor, ...] | None:
     """The x and y of a dataset that is known to hold nothing else."""
     if type(dataset) is Subset and (whole := tensors_of(dataset.dataset)):
-        return tuple(part[list(dataset.indices)] for part in whole)
+        return tuple(part[list(map(int, dataset.indices))] for part in whole)
     return dataset.tensors if type(dataset) is TensorDataset and len(dataset.tensors) == 2 else None
+
+
+def _rewinder(loader: DataLoader) -> Callable[[], None]:
+    """It puts back, as they are now, the generators that a loader is likely to draw from."""
+    holders = (loader, loader.sampler, getattr(loader.batch_sampler, "sampler", None))
+    generators = [torch.default_generator, *filter(None, (getattr(own, "generator", None) for own in holders))]
+    states = [(own.set_state, own.get_state()) for own in generators if isinstance(own, torch.Generator)]
+    others = [(np.random.set_state, np.random.get_state()), (random.setstate, random.getstate())]
+
+    def rewind() -> None:
+        for restore, state in cast(list[tuple[Callable, Any]], states + others):
+            restore(state)
+
+    return rewind
 
 
 class _Numbers(Dataset):

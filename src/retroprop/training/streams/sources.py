@@ -136,7 +136,7 @@ def _shaped_like(given: Tensor, checked: Tensor) -> Tensor:
     shape = (len(given), *checked.shape[1:])
     if given.numel() != math.prod(shape):
         given = given.reshape(*shape[:-1], 1) == torch.arange(shape[-1], device=given.device)
-    return given.reshape(shape).to(checked)
+    return given.reshape(shape).to(checked, non_blocking=checked.is_cuda)
 
 
 @contextmanager

@@ -86,17 +86,17 @@ class Block:
     curve_epochs: np.ndarray
     has_curve: np.ndarray
     scoring: Scoring | None
-    stream: Tensor | None = None  # the state of torch's generator, for a lone module that may draw from it
+    generator: Tensor | None = None  # the state of torch's generator, for a lone module that may draw from it
     place: Place = Place()  # noqa: RUF009
     earlier: Earlier | None = None
     request: Request | None = None
     factory: Factory | None = None
 
     def train(self, halt: Halt) -> Outcome:
-        if self.stream is None:
+        if self.generator is None:
             return self._train(halt)
         with own_generator():
-            torch.set_rng_state(self.stream)
+            torch.set_rng_state(self.generator)
             return self._train(halt)
 
     def _train(self, halt: Halt) -> Outcome:
@@ -119,7 +119,7 @@ class Block:
                 loop.advance_to(int(self.curve_epochs[point]), halt)
                 if not halt.is_set():
                     with np.errstate(over="ignore"):
-                        curves[:, point] = loop.counter("running_loss")[self.has_curve]
+                        curves[:, point] = loop.counter("running_loss", np.flatnonzero(self.has_curve))
             loop.advance_to(end.epoch + 1, halt)
             self._train_past_near_ties(engine, state := loop.state(), halt)
             outcome = self._outcome(state, curves, engine.name, course.is_over or not halt.is_set())

@@ -23,9 +23,9 @@ class Factory:
     device: torch.device | str | None = None
 
     def __call__(self, seed: int) -> nn.Module:
-        return self.with_stream(seed)[0]
+        return self.with_generator(seed)[0]
 
-    def with_stream(self, seed: int) -> tuple[nn.Module, Tensor]:
+    def with_generator(self, seed: int) -> tuple[nn.Module, Tensor]:
         """Also the generator's state after building, from which a forward's random draws go on."""
         with own_generator():
             return self._seeded(seed), torch.get_rng_state()

@@ -87,7 +87,6 @@ class Grid:
     own_rows: dict[Problem, Data] = field(default_factory=dict)  # for a table for each member
     earlier: Callable[[np.ndarray, np.ndarray], Earlier] | None = None  # of some members, and those with curves
     earlier_curve_epochs: tuple[int, ...] = ()
-    generator: Tensor | None = None  # torch's state after a loader's first pass, from which each block goes on
 
     def __len__(self) -> int:
         return len(self.settings) * self.replicates.size
@@ -157,13 +156,12 @@ class Grid:
         seeds, shuffle_seeds, starts, row_weights, held_out = (_pick(part, replicates) for part in self.replicates[1:])
         problem, _, _, (frozen, factory, built, init), place = chosen[0]
         starts = _pick(built, replicates) if starts is None else starts
-        stream, data = self.generator, self.data._replace(row_weights=row_weights, held_out=held_out)
+        generator, data = None, self.data._replace(row_weights=row_weights, held_out=held_out)
         if self.own_rows:
             problem, data = _with_own_rows(problem, data, self.own_rows[problem], replicates)
         if problem.module and not problem.population:  # the member trains in a module of its own
             factory = factory or Factory(partial(copy_of, problem.module.module))
-            own_module, own_stream = factory.with_stream(int(seeds[0]))
-            stream = own_stream if stream is None else stream
+            own_module, generator = factory.with_generator(int(seeds[0]))
             problem = replace(problem, module=inspect(own_module))
         has_curve = self.has_curve(members) if has_curve is None else has_curve
         return Block(
@@ -176,7 +174,7 @@ class Grid:
             self.curve_epochs,
             has_curve,
             self.scorings[chosen[0].problem],
-            stream,
+            generator,
             place,
             self.earlier(members, has_curve) if self.earlier else None,
             self.request,

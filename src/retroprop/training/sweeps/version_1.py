@@ -52,8 +52,8 @@ class _Text(str):
 def _probes(problem: Problem) -> list[torch.Tensor]:
     if problem.module or not isinstance(problem.config.loss, Loss):  # that version had no such sweep
         return []
-    s = torch.linspace(-6, 6, 24, dtype=torch.float64)[None]
-    y, values = torch.linspace(0, 1, 24, dtype=torch.float64)[None], []
+    s = torch.linspace(-6, 6, 24, dtype=torch.float64, device="cpu")[None]
+    y, values = torch.linspace(0, 1, 24, dtype=torch.float64, device="cpu")[None], []
     by_hand, loss, rule = problem.config.method == "delta", problem.config.loss, problem.config.rule
     for layer in problem.layers.layers:
         values.append(a := layer.activation.value(s))
@@ -61,7 +61,7 @@ def _probes(problem: Problem) -> list[torch.Tensor]:
     values += [loss.value(y.flip(1), y)] + ([loss.slope(y.flip(1), y)] if by_hand else [])
     if isinstance(rule, UpdateRule):
         values += rule.apply(s, y - 0.5, Settings(*y[0, 1:5]), *[y] * rule.memory)
-    return [torch.as_tensor(value).float() for value in values]
+    return [torch.as_tensor(value, device="cpu").float() for value in values]
 
 
 def read_block(path: Path, grid: Grid, seen: np.ndarray) -> Outcome:

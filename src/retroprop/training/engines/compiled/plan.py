@@ -202,7 +202,7 @@ def _module_tiling(problem: Problem, lanes: int, cuda: bool = False) -> Tiling:
     if lanes == 1:
         return Tiling(vector, 1, accumulators, 4, rows, 1, unrolls=rows == 1, panelled=False)
     accumulators = 4 if cuda else accumulators * vector // lanes
-    return Tiling(1, lanes, accumulators, min(8, accumulators), rows, 1, unrolls=cuda, panelled=False)
+    return Tiling(1, lanes, accumulators, min(8, accumulators), rows, 1, unrolls=False, panelled=False)
 
 
 def fitted_plan(problem: Problem, schedule: Schedule, graphs: dict[Variant, Graph], sections: tuple[str, ...]) -> Plan:
