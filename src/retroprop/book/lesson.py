@@ -7,7 +7,6 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -23,6 +22,7 @@ from retroprop.networks.mlp import MLP
 from retroprop.reports.figures.curves import loss_curves
 from retroprop.reports.figures.drawings import MOST_NUMBERED_NEURONS, network
 from retroprop.reports.figures.film import Film
+from retroprop.reports.numbers import flat, listed  # noqa: F401
 from retroprop.reports.terminal import Sheet
 from retroprop.training.config import Config
 from retroprop.training.interruption import Interrupted
@@ -32,6 +32,7 @@ from retroprop.training.problem import Examples, Problem
 from retroprop.training.run import Run
 
 _SNAPSHOTS = 100
+_PATIENCE_SHARE = 0.2  # of the epochs: the book's recipe crosses plateaus a thousand epochs long
 
 
 @dataclass
@@ -62,6 +63,10 @@ class Lesson:
         """The book's: one update a row, in the table's order."""
         return {"lr": self.lr, "epochs": self.epochs, "shuffle": False, "progress": self.progress}
 
+    @property
+    def patience(self) -> int:
+        return max(2, round(_PATIENCE_SHARE * self.epochs))
+
     def mlp(self) -> MLP:
         self.say(f"Layers {sizes_text(self.layers)}, seed {self.seed}, rate {self.lr:g}, {self.epochs:,} epochs.")
         return MLP(self.layers, init="book", seed=self.seed, **self.placement)
@@ -82,7 +87,7 @@ class Lesson:
         except Interrupted as interruption:
             self._record(interruption.result, judge, part)
             raise
-        self._heed(main, both.delta, both.autograd)
+        self._note_runs(main, both.delta, both.autograd)
         return self._record(both, judge, part)
 
     def _record(self, both: Comparison, judge: Callable[[nn.Module], Mark], part: str) -> Trial:
@@ -94,7 +99,7 @@ class Lesson:
     def train(self, net: nn.Module, rows: Rows, main: bool = False, **options: Any) -> Run:
         """Trains a copy of the net, one way only."""
         run = train(copy.deepcopy(net), rows[0], rows[1], **self._options(net, main) | options)
-        self._heed(main, run)
+        self._note_runs(main, run)
         return run
 
     def _options(self, start: nn.Module, main: bool) -> dict[str, Any]:
@@ -108,7 +113,7 @@ class Lesson:
         if run.recipe.method == "delta":
             self.snapshots[run.epochs] = copy.deepcopy(run.net)
 
-    def _heed(self, main: bool, *runs: Run) -> None:
+    def _note_runs(self, main: bool, *runs: Run) -> None:
         self.main_runs += runs if main else ()
         for message in dict.fromkeys(run.message for run in runs if run.status == "diverged"):
             self._fail(message)
@@ -148,11 +153,11 @@ class Lesson:
 
     def check(self, what: str, printed: str, ours: Any) -> None:
         """Sets our numbers beside those that a source prints, digit for digit."""
-        self.result.checks.append(Check(what, printed, _flat(ours)))
+        self.result.checks.append(Check(what, printed, tuple(flat(ours))))
 
     def confirm(self, what: str, expected: str, ours: Any) -> None:
         """Sets our numbers beside those that follow from a source's words or formulas, which it does not print."""
-        self.result.claims.append(Check(what, expected, _flat(ours)))
+        self.result.claims.append(Check(what, expected, tuple(flat(ours))))
 
     def verdict(self, learned: bool, outcome: str) -> None:
         if learned:
@@ -178,10 +183,6 @@ class Lesson:
         self.filmed = Film(draw, self.snapshots, x)
 
 
-def _flat(values: Any) -> tuple[float, ...]:
-    return tuple(np.ravel(values.tolist() if isinstance(values, Tensor) else values).astype(float).tolist())
-
-
 def mark(net: nn.Module, rows: Rows) -> Mark:
     """The rows with every output right or, where the targets are not classes, R²."""
     network = inspect(net)
@@ -192,7 +193,3 @@ def mark(net: nn.Module, rows: Rows) -> Mark:
         totals = scoring.terms(net(x), y).sum(0, keepdim=True)
     [value] = scoring.score(totals.cpu().numpy(), examples, None).tolist()
     return Mark(value, f"R² {value:.3f}" if scoring.name == "r2" else f"{round(value * len(x))}/{len(x)}")
-
-
-def listed(values: Any, form: str = "g") -> str:
-    return ", ".join(f"{value + 0:{form}}" for value in values.flatten().tolist())

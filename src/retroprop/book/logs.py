@@ -5,13 +5,12 @@ TensorBoard sorts its groups of cards by name, and opens the first two. So the g
 
 from pathlib import Path
 
-import numpy as np
-
 from retroprop.book.contents import EXPERIMENTS
 from retroprop.book.results import Result
 from retroprop.reports.events import EventFile
-from retroprop.reports.figures.canvas import png
+from retroprop.reports.figures.canvas import log_figure
 from retroprop.reports.figures.film import Film
+from retroprop.reports.numbers import evenly_spaced
 from retroprop.training.run import Run
 
 _LOSSES, _FILMS, _FIGURES = "1 Running loss", "2 Watch it learn", "3 Figures"
@@ -26,12 +25,11 @@ def save(result: Result, runs: list[Run], film: Film | None) -> None:
     for run in runs if len(runs) > 1 and runs[0].epochs >= _FEWEST_EPOCHS else ():
         assert run.log_dir
         with EventFile(run.log_dir) as file:
-            for epoch in np.unique(np.linspace(1, run.epochs, _LOSS_POINTS).round().astype(int)).tolist():
-                file.scalars(epoch, {f"{_LOSSES}/{card}": run.losses[epoch - 1]})
+            for place in evenly_spaced(run.epochs, _LOSS_POINTS).tolist():
+                file.scalars(place + 1, {f"{_LOSSES}/{card}": run.losses[place]})
     (folder := result.log_dir / "figures").mkdir()
     with EventFile(Path(runs[0].log_dir or folder) if runs else folder) as file:
         for name, figure in result.figures.items():
-            (folder / f"{name}.png").write_bytes(image := png(figure))
-            file.image(0, f"{_FIGURES}/{card}: {name}", image, *figure.canvas.get_width_height())
+            (folder / f"{name}.png").write_bytes(log_figure(file, 0, f"{_FIGURES}/{card}: {name}", figure))
         if film:
             film.log(file, f"{_FILMS}/{card}")

@@ -11,6 +11,7 @@ from torch import nn
 from retroprop.api.single import Comparison
 from retroprop.api.sweep_result import SweepResult
 from retroprop.reports.notebook import html
+from retroprop.reports.numbers import listed
 from retroprop.reports.terminal import Sheet, heading, plain
 from retroprop.training.run import Run
 
@@ -111,10 +112,7 @@ class Result:
 
 
 def _side_by_side(column: str, checks: list[Check]) -> Sheet:
-    rows = [
-        (c.what, c.book, ", ".join(f"{value + 0:.10g}" for value in c.ours), "yes" if c.agrees else "NO")
-        for c in checks
-    ]
+    rows = [(c.what, c.book, listed(c.ours, ".10g"), "yes" if c.agrees else "NO") for c in checks]
     return Sheet(("", column, "ours", "same"), rows, 1)
 
 

@@ -1,8 +1,10 @@
 """One seed may be lucky, so an experiment also trains its net from many, and says how they did."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
+from torch import nn
 
 from retroprop.api.sweep_result import SweepResult
 
@@ -15,6 +17,10 @@ _AFFORDABLE_WORK = 6e9  # updates × weights × seeds: about a second on one cor
 
 def affordable_count(updates: int, weights: int) -> int:
     return next((count for count in _COUNTS if count * updates * weights <= _AFFORDABLE_WORK), _COUNTS[-1])
+
+
+def nets_of(sweep: SweepResult) -> Iterator[nn.Module]:
+    return map(sweep.net, range(len(sweep)))
 
 
 def share_of(sweep: SweepResult, succeeded: Any) -> str:

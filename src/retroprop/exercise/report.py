@@ -4,8 +4,9 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from retroprop.backprop.checker.report import Diagnosis, Entry
+from retroprop.backprop.checker.report import Diagnosis, Entry, slips_in
 from retroprop.reports.gradient_report import GradientReport
+from retroprop.reports.numbers import listed
 from retroprop.reports.terminal import Sheet, heading, plain
 
 _HEADER = ("worst entry", "in the book", "verdict", "yours", "autograd", "numeric")
@@ -47,7 +48,7 @@ class ExerciseReport:
 
     @property
     def slips(self) -> tuple[str, ...]:
-        return tuple(dict.fromkeys(slip for slip, _ in self.diagnoses))
+        return slips_in(self.diagnoses)
 
     def __bool__(self) -> bool:
         return self.ok
@@ -94,5 +95,5 @@ def _name(entry: Entry) -> str:
 
 def _row(entry: Entry) -> tuple[str, ...]:
     indices = "".join(f"[{index}]" for index in reversed(entry.place))
-    values = (f"{value + 0:.6g}" for value in (entry.delta, entry.autograd, entry.numeric))
+    values = map(listed, (entry.delta, entry.autograd, entry.numeric))
     return _name(entry) + indices, entry.symbol, entry.verdict, *values

@@ -24,7 +24,7 @@ class Trial(NamedTuple):
     sizes: tuple[int, ...]
     rows: int
     alpha: float
-    news: str = ""  # what a failure here says, after the earlier trials have passed
+    hint: str = ""  # what a failure here says, after the earlier trials have passed
 
     @property
     def title(self) -> str:
@@ -71,8 +71,8 @@ def _attempt(student: Student, trial: Trial) -> Attempt:
     try:
         report = report_on(hand_written(*trial.problem(), gradient, rate=trial.alpha))
     except StudentError as error:
-        return Attempt(trial.title, None, str(error), tuple(_causes(student, trial, error)), trial.news)
-    return Attempt(trial.title, report, "", report.diagnoses, trial.news)
+        return Attempt(trial.title, None, str(error), tuple(_causes(student, trial, error)), trial.hint)
+    return Attempt(trial.title, report, "", report.diagnoses, trial.hint)
 
 
 def _causes(student: Student, trial: Trial, error: StudentError) -> Iterator[Diagnosis]:

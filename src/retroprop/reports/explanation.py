@@ -9,10 +9,11 @@ from torch import nn
 from retroprop.formulas.losses import Loss
 from retroprop.networks.architecture import Architecture, sizes_text
 from retroprop.networks.inspection import inspect
-from retroprop.reports.explanation_lines import Writer, listed
+from retroprop.reports.explanation_lines import Writer
 from retroprop.reports.explanation_page import Explanation, WorkedStep
 from retroprop.reports.explanation_tables import ending, error_table, rosenblatt_table
 from retroprop.reports.explanation_values import Taken, descent
+from retroprop.reports.numbers import listed
 from retroprop.training.config import check_count, check_rate, find_loss
 from retroprop.training.data import check_reachable, checked_examples
 from retroprop.training.perceptron import defaults as perceptron

@@ -11,10 +11,10 @@ from torch import Tensor
 from retroprop.formulas.activations import SIGMOID, TANH
 from retroprop.formulas.losses import BINARY_CROSS_ENTROPY, CROSS_ENTROPY, SQUARED, Loss
 from retroprop.networks.architecture import Architecture
-from retroprop.networks.inputs import as_tensor
 from retroprop.networks.notation import neuron_symbol, weight_symbol
 from retroprop.reports.explanation_page import Line, Section
 from retroprop.reports.explanation_values import Values
+from retroprop.reports.numbers import listed
 from retroprop.reports.terminal import Sheet
 
 _MOST_COLUMNS = 6  # of a matrix that fits a terminal
@@ -203,11 +203,6 @@ class Writer:
             yield _Weight(weight_symbol(k + 1, j + 1, i + 1), first, (i, j), i, a[j])
         for i in range(layer.outputs * layer.has_bias):
             yield _Weight(neuron_symbol("u", k + 2, i + 1), first + 1, i, i, None)
-
-
-def listed(values: Any) -> str:
-    numbers = as_tensor(values, torch.float64, torch.device("cpu"), "a number").flatten().tolist()
-    return ", ".join(f"{number + 0:.6g}" for number in numbers)  # adding 0 turns −0 into 0
 
 
 def _number(value: Any) -> str:

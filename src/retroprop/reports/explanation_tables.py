@@ -7,9 +7,9 @@ from torch import Tensor
 from torch.nn.utils import parameters_to_vector
 
 from retroprop.formulas.step import Step
-from retroprop.reports.explanation_lines import listed
 from retroprop.reports.explanation_page import Table
 from retroprop.reports.explanation_values import Taken, rounding_in
+from retroprop.reports.numbers import listed
 from retroprop.reports.terminal import WIDTH, Sheet
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
 from retroprop.backprop.checker.report import FAIL, Outcome
+from retroprop.reports.numbers import listed
 from retroprop.reports.terminal import Sheet
 
 if TYPE_CHECKING:
@@ -32,7 +33,7 @@ class GradientReport(Outcome):
 
     def parts(self) -> Iterator[Any]:
         rows = [
-            (name, symbol or ",".join(map(str, place)), verdict, f"{gap:.0e}", *(f"{v + 0:.6g}" for v in values))
+            (name, symbol or ",".join(map(str, place)), verdict, f"{gap:.0e}", *map(listed, values))
             for name, verdict, gap, place, *values, symbol in self.entries
         ]
         measured = not math.isnan(self.worst.autograd)

@@ -9,6 +9,7 @@ import numpy as np
 import pandas as pd
 
 from retroprop.reports.events import EventFile, describe
+from retroprop.reports.numbers import evenly_spaced
 from retroprop.reports.record_board import MOST_MOMENTS, small_records, without_nan
 from retroprop.training.records.history import History
 from retroprop.training.sweeps.results import Results, quantiles_of
@@ -42,8 +43,7 @@ class _SweepLog:
     def __init__(self, results: Results, table: pd.DataFrame, history: History) -> None:
         self.grid = grid = results.grid
         self.axes = [name for name in grid.settings[0].labels if table[name][:: grid.replicates.size].nunique() > 1]
-        count = len(history.updates)
-        moments = np.linspace(0, count - 1, min(count, MOST_MOMENTS)).round().astype(int)
+        moments = evenly_spaced(len(history.updates), MOST_MOMENTS)
         # Neurons play other parts in each member, so a weight's median would say nothing.
         parameters = {name for setting in grid.settings for name in setting.problem.parameter_names}
         self.updates, self.records = history.updates.numpy()[moments], small_records(history, parameters, moments)

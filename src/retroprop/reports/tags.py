@@ -7,7 +7,7 @@ from torch import Tensor
 
 from retroprop.networks.inspection import Network
 from retroprop.networks.mlp import Layered
-from retroprop.networks.notation import layer_number, layer_title, neuron_symbol, parameter_symbols, weight_symbol
+from retroprop.networks.notation import entry_symbol, layer_number, layer_title, parameter_symbols
 
 _MOST_SINGLE_WEIGHTS = 150  # in a net whose weights each get a curve
 _TOO_FEW_FOR_A_HISTOGRAM = 4  # numbers in a parameter of a larger net
@@ -31,12 +31,9 @@ class ParameterTags:
         indices = [index for index, layer in enumerate(architecture.layers) for _ in range(1 + layer.has_bias)]
         named = zip(network.parameters.items(), parameter_symbols(architecture), indices, strict=True)
         for (name, part), symbol, index in named:
-            self._titles[name], k = f"{symbol} ({name})", layer_number(index)
+            self._titles[name] = f"{symbol} ({name})"
             if name in self._singles:
-                symbols = [
-                    weight_symbol(k - 1, j[0] + 1, i + 1) if j else neuron_symbol("u", k, i + 1)
-                    for i, *j in np.ndindex(*part.shape)
-                ]
+                symbols = (entry_symbol(symbol, place) for place in np.ndindex(*part.shape))
                 self._singles[name] = [f"{layer_title(index)}/{symbol}" for symbol in symbols]
 
     def layer(self, index: int) -> str:

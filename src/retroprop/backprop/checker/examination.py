@@ -1,4 +1,4 @@
-"""Holds the three gradients against each other, parameter by parameter.
+"""Compares the three gradients, parameter by parameter.
 
 Every tolerance is relative to the parameter's own gradient, plus a bound on rounding. So tiny gradients
 are checked as strictly as large ones, until they sink into the rounding and nothing can be told.

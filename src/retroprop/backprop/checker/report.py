@@ -28,6 +28,10 @@ class Diagnosis(NamedTuple):
     text: str
 
 
+def slips_in(diagnoses: tuple[Diagnosis, ...]) -> tuple[str, ...]:
+    return tuple(dict.fromkeys(slip for slip, _ in diagnoses))
+
+
 @dataclass(frozen=True, repr=False)
 class Outcome:
     """`verdict` is "pass", "kink" (a pass, at a point with no derivative), "inconclusive" or "fail"."""
@@ -51,7 +55,7 @@ class Outcome:
     @property
     def slips(self) -> tuple[str, ...]:
         """The names of the slips that were diagnosed."""
-        return tuple(dict.fromkeys(slip for slip, _ in self.diagnoses))
+        return slips_in(self.diagnoses)
 
     def __bool__(self) -> bool:
         return self.ok

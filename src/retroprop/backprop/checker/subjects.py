@@ -60,6 +60,13 @@ class Subject(ABC):
     def losses(self, points: Tensor) -> Tensor:
         """The loss at each of [points, weights]."""
 
+    def _at_each(self, points: Tensor, loss: Callable[[], Tensor]) -> Tensor:
+        losses = []
+        for flat in points:
+            self.move_to(flat)
+            losses.append(loss())
+        return torch.stack(losses)
+
     @abstractmethod
     def gradients(self, flat: Tensor) -> tuple[dict[str, Tensor] | None, dict[str, Tensor]]:
         """By hand, if there is such a way, and by autograd."""
@@ -115,11 +122,7 @@ class TapeSubject(Subject):
         self.problem = inspect(self.module), loss, x, y, row_weights
 
     def losses(self, points: Tensor) -> Tensor:
-        losses = []
-        for flat in points:
-            self.move_to(flat)
-            losses.append(modules.forward(*self.problem).lowered / len(self.x))
-        return torch.stack(losses)
+        return self._at_each(points, lambda: modules.forward(*self.problem).lowered / len(self.x))
 
     def gradients(self, flat: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         self.move_to(flat)
@@ -157,11 +160,7 @@ class ModuleSubject(Subject):
             raise ValueError("this module answers differently each time; with dropout, call module.eval() first")
 
     def losses(self, points: Tensor) -> Tensor:
-        losses = []
-        for flat in points:
-            self.move_to(flat)
-            losses.append(self._loss())
-        return torch.stack(losses)
+        return self._at_each(points, self._loss)
 
     def _loss(self) -> Tensor:
         loss = self.objective(self.module)

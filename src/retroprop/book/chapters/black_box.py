@@ -7,10 +7,11 @@ from torch import Tensor, nn
 
 from retroprop.api.sweep_result import SweepResult
 from retroprop.book import datasets
-from retroprop.book.lesson import Lesson, listed
+from retroprop.book.lesson import Lesson
 from retroprop.book.results import Mark
-from retroprop.book.seeds import share_of
+from retroprop.book.seeds import nets_of, share_of
 from retroprop.networks.inputs import as_tensor
+from retroprop.reports.numbers import listed
 
 
 class Scale(nn.Module):
@@ -58,7 +59,7 @@ def teach(lesson: Lesson) -> None:
         return _answers_right(InOwnUnits(net, inputs, outputs), x, y)
 
     def words(sweep: SweepResult) -> str:
-        learned = [judge(sweep.net(member)).value == 1 for member in range(len(sweep))]
+        learned = [judge(net).value == 1 for net in nets_of(sweep)]
         return f"{share_of(sweep, learned)} get every row right."
 
     trial = lesson.compare(lesson.mlp(), rows, judge)

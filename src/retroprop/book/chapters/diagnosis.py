@@ -6,7 +6,7 @@ from typing import Any
 from retroprop.api.sweep_result import SweepResult
 from retroprop.book import datasets
 from retroprop.book.lesson import Lesson, mark
-from retroprop.book.seeds import spread_of
+from retroprop.book.seeds import nets_of, spread_of
 
 _PATIENCE = 20
 
@@ -36,7 +36,7 @@ def _diagnose(lesson: Lesson, split: datasets.Split) -> None:
     lesson.draw_training(trial)
 
     def words(sweep: SweepResult) -> str:
-        errors = [1 - judge(sweep.net(member)).value for member in range(len(sweep))]
+        errors = [1 - judge(net).value for net in nets_of(sweep)]
         return f"Over {len(sweep):,} seeds, the test error goes from {spread_of(errors, '.1%')}."
 
     lesson.survey(split.train, words, most_seeds=32, **stopping)

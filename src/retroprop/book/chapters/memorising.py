@@ -10,11 +10,10 @@ from torch import Tensor
 from retroprop.api.sweep_result import SweepResult
 from retroprop.book.datasets import Rows, Split
 from retroprop.book.lesson import Lesson
-from retroprop.book.seeds import share_of
+from retroprop.book.seeds import nets_of, share_of
 from retroprop.reports.figures.curves import fitted_series, loss_curves
 
 _NOISE = 0.08
-_PATIENCE_SHARE = 0.2  # of the epochs
 
 
 def wave(x: Tensor) -> Tensor:
@@ -37,9 +36,8 @@ def teach(lesson: Lesson) -> None:
         f"The net has {sum(part.numel() for part in start.parameters())} weights and thresholds, and only "
         f"{len(split.train[0])} points to learn from. Each point lies {_NOISE} above or below a wave."
     )
-    patience = max(2, round(_PATIENCE_SHARE * lesson.epochs))
     full = lesson.train(start, split.train, main=True, validation=split.validation)
-    early = lesson.train(start, split.train, validation=split.validation, patience=patience)
+    early = lesson.train(start, split.train, validation=split.validation, patience=lesson.patience)
     lesson.result.net = full.net
     curves = {"trained to the end": full.net, "stopped by patience": early.net}
     epochs = (f"{full.epochs:,}", f"{early.best_epoch or 0:,}", "")
@@ -64,7 +62,7 @@ def teach(lesson: Lesson) -> None:
     lesson.film(partial(fitted_series, **shown), split.test[0])
 
     def words(sweep: SweepResult) -> str:
-        return f"{share_of(sweep, [overfits(sweep.net(member)) for member in range(len(sweep))])} overfit."
+        return f"{share_of(sweep, [overfits(net) for net in nets_of(sweep)])} overfit."
 
     lesson.survey(split.train, words, most_seeds=32)
 

@@ -3,11 +3,12 @@
 from functools import partial
 
 from retroprop.book import datasets
-from retroprop.book.lesson import Lesson, listed
+from retroprop.book.lesson import Lesson
 from retroprop.book.results import Trial
 from retroprop.book.seeds import References, share_of
 from retroprop.reports.figures.decisions import decision_history, decision_regions, overview
 from retroprop.reports.figures.drawings import clock_digits
+from retroprop.reports.numbers import listed
 
 _XOR_RATES: References = {(2, 4, 4, 1): "94.5% of 1,000", (2, 2, 1): "92.9% of 1,000"}
 _DIGITS_RATES: References = {(7, 4, 4, 4): "69.8% of 1,000", (7, 5, 5, 4): "63.9% of 1,000"}

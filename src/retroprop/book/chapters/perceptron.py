@@ -6,11 +6,12 @@ from typing import Any
 from retroprop.api.sweep_result import SweepResult
 from retroprop.backprop import delta
 from retroprop.book import datasets
-from retroprop.book.lesson import Lesson, listed, mark
+from retroprop.book.lesson import Lesson, mark
 from retroprop.book.seeds import share_of, spread_of
 from retroprop.networks.inspection import inspect
 from retroprop.networks.perceptron import Perceptron
 from retroprop.reports.figures.decisions import decision_history, decision_regions
+from retroprop.reports.numbers import listed
 from retroprop.training.run import Run
 
 _CODING = (5, -3)

@@ -5,11 +5,10 @@ from functools import partial
 from retroprop.api.sweep_result import SweepResult
 from retroprop.book import datasets
 from retroprop.book.lesson import Lesson, mark
-from retroprop.book.seeds import References, share_of, spread_of
+from retroprop.book.seeds import References, nets_of, share_of, spread_of
 from retroprop.reports.figures.curves import fitted_series, loss_curves
 
 _LEARNED_R2 = 0.75  # just under the worst that the book's settings gave over the reference seeds
-_PATIENCE_SHARE = 0.2  # of the epochs: the book's recipe crosses plateaus a thousand epochs long
 
 
 def of_2020(lesson: Lesson) -> None:
@@ -39,7 +38,7 @@ def _fit(lesson: Lesson, references: References) -> None:
 def overfitting(lesson: Lesson) -> None:
     """The author stops at the validation error's first rise, which is a patience of one epoch."""
     split, start = datasets.series_split(), lesson.mlp()
-    rules = {"first rise": 1, "patience": max(2, round(_PATIENCE_SHARE * lesson.epochs))}
+    rules = {"first rise": 1, "patience": lesson.patience}
     runs = {
         rule: lesson.train(start, split.train, main=rule == "patience", validation=split.validation, patience=patience)
         for rule, patience in rules.items()
@@ -67,7 +66,7 @@ def overfitting(lesson: Lesson) -> None:
     lesson.draw("losses", loss_curves, dict(reversed(runs.items())), title=title)
 
     def words(rule: str, sweep: SweepResult) -> str:
-        r2 = [mark(sweep.net(member), split.test).value for member in range(len(sweep))]
+        r2 = [mark(net, split.test).value for net in nets_of(sweep)]
         return f"Stopped by {rule}, {len(sweep):,} seeds have a test R² from {spread_of(r2)}."
 
     for rule, patience in rules.items():

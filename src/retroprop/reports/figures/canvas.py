@@ -1,6 +1,7 @@
 """What the figures share: colours, a blank page, showing and saving."""
 
 import io
+import math
 import sys
 import threading
 from collections.abc import Callable, Mapping
@@ -86,6 +87,18 @@ def blank(ax: Axes | None, width: float = 6.4, height: float = 4.0) -> tuple[Fig
     return figure, ax
 
 
+def panels_shape(count: int, most_in_a_row: int) -> tuple[int, int]:
+    """Rows and columns, with the rows about equally full."""
+    rows = math.ceil(count / most_in_a_row)
+    return rows, math.ceil(count / rows)
+
+
+def around(values: np.ndarray, margin: float) -> tuple[float, float]:
+    """The values' range, widened at each end by this share of it."""
+    extra = margin * np.ptp(values) or 1.0
+    return values.min() - extra, values.max() + extra
+
+
 def legend(ax: Axes, **options: Any) -> None:
     """A legend whose labels are text: matplotlib would read what lies between dollar signs as a formula."""
     for text in ax.legend(fontsize="small", **options).get_texts():
@@ -111,6 +124,12 @@ def png(figure: Figure) -> bytes:
     return image.getvalue()
 
 
+def log_figure(file: EventFile, step: int, tag: str, figure: Figure) -> bytes:
+    """Returns the PNG image that it has logged."""
+    file.image(step, tag, image := png(figure), *figure.canvas.get_width_height())
+    return image
+
+
 def save(figures: Mapping[str, Figure], log_dir: str | Path, step: int = 0) -> Path:
     """Writes each figure as NAME.png, and for TensorBoard, in a new folder `figures` under `log_dir`."""
     if stray := [name for name in figures if Path(name).name != name]:
@@ -118,6 +137,5 @@ def save(figures: Mapping[str, Figure], log_dir: str | Path, step: int = 0) -> P
     [folder] = claim_folders(log_dir, ["figures"])
     with EventFile(folder) as events:
         for name, figure in figures.items():
-            (folder / f"{name}.png").write_bytes(image := png(figure))
-            events.image(step, name, image, *figure.canvas.get_width_height())
+            (folder / f"{name}.png").write_bytes(log_figure(events, step, name, figure))
     return folder

@@ -12,7 +12,20 @@ from matplotlib.lines import Line2D
 from torch import nn
 
 from retroprop.formulas.activations import Activation
-from retroprop.reports.figures.canvas import BLUE, COLOURS, DASHES, GREY, MARKERS, ORANGE, answers, array, blank, legend
+from retroprop.reports.figures.canvas import (
+    BLUE,
+    COLOURS,
+    DASHES,
+    GREY,
+    MARKERS,
+    ORANGE,
+    answers,
+    around,
+    array,
+    blank,
+    legend,
+)
+from retroprop.reports.numbers import with_minus
 from retroprop.training.run import Run
 
 _LEAPS_DRAWN = 2  # of a search that diverges: each later leap would dwarf all those before it
@@ -109,7 +122,7 @@ def _draw_divergence(ax: Axes, path: np.ndarray, points: np.ndarray, colour: str
     ax.margins(y=0.2)
     ax.add_artist(Line2D(*path[len(drawn) - 1 :].T, linestyle="--", color=colour, lw=1))  # it leaves the limits alone
     if points[0].size == 1:
-        places = [f"{x:.6g}".replace("-", "−") for x in points.ravel()]
+        places = [with_minus(f"{x:.6g}") for x in points.ravel()]
         for place, point in zip(places, drawn, strict=False):
             ax.annotate(f"x = {place}", point, (4, -16), textcoords="offset points", ha="center", fontsize="small")
         if later := places[len(drawn) :]:
@@ -125,7 +138,7 @@ def tangents(f: Callable, slopes: Mapping[float, float], *, title: str = "Tangen
     _draw_curve(ax, f, np.concatenate([places - reach, places + reach]))
     for (x, slope), y, colour, dash in zip(slopes.items(), _heights(f, places), cycle(COLOURS), cycle(DASHES)):
         way = "is flat" if slope == 0 else f"goes down to the {'left' if slope > 0 else 'right'}"
-        label = f"at x = {x:g} the slope is {slope:g}, so it {way}".replace("-", "−")
+        label = with_minus(f"at x = {x:g} the slope is {slope:g}, so it {way}")
         run = reach * np.array([-1, 0, 1])
         ax.plot(x + run, y + slope * run, dash, color=colour, lw=2, marker="o", markevery=[1], label=label)
     ax.set_title(title, parse_math=False)
@@ -149,9 +162,8 @@ def activation_curve(activation: Activation, sums: Sequence[float], *, title: st
     return figure
 
 
-def _around(values: np.ndarray, count: int) -> np.ndarray:
-    margin = 0.08 * np.ptp(values) or 1.0
-    return np.linspace(values.min() - margin, values.max() + margin, count)
+def _grid(values: np.ndarray, count: int) -> np.ndarray:
+    return np.linspace(*around(values, 0.08), count)
 
 
 @torch.no_grad()
@@ -160,13 +172,13 @@ def _heights(f: Callable, points: np.ndarray) -> np.ndarray:
 
 
 def _draw_curve(ax: Axes, f: Callable, points: np.ndarray) -> None:
-    x = _around(points, 300)
+    x = _grid(points, 300)
     ax.plot(x, _heights(f, x.reshape(-1, *points.shape[1:])), color=GREY)
     ax.set(xlabel="x", ylabel="f(x)")
 
 
 def _draw_contours(ax: Axes, f: Callable, points: np.ndarray) -> None:
-    across, up = np.meshgrid(_around(points[:, 0], 50), _around(points[:, 1], 50))
+    across, up = np.meshgrid(_grid(points[:, 0], 50), _grid(points[:, 1], 50))
     heights = _heights(f, np.column_stack([across.ravel(), up.ravel()])).reshape(across.shape)
     ax.clabel(ax.contour(across, up, heights, 10, colors=GREY, linewidths=0.6), fontsize="x-small")
     ax.set(xlabel="x₁", ylabel="x₂")

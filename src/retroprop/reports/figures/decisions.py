@@ -1,6 +1,5 @@
 """Where a net with two inputs answers true, or which class it chooses."""
 
-import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,7 +10,7 @@ from torch import nn
 
 from retroprop.networks.architecture import sizes_text
 from retroprop.networks.inspection import inspect
-from retroprop.reports.figures.canvas import BLUE, GREY, Picture, array, blank
+from retroprop.reports.figures.canvas import BLUE, GREY, Picture, array, blank, panels_shape
 from retroprop.reports.figures.curves import loss_curves
 from retroprop.reports.figures.moments import RecordedNets, telling_moments
 from retroprop.reports.figures.regions import KEY, Plane, boundary, draw_rows, first_steps, grid, read, reading_of
@@ -58,8 +57,7 @@ def decision_history(
     if len(moments) > panels:
         states = [read(nets[moment], plane.probes.reshape(-1, 2), reading) for moment in moments]
         moments = [moments[place] for place in telling_moments(states, panels)]
-    rows = math.ceil(len(moments) / _PANELS_IN_A_ROW)
-    columns = math.ceil(len(moments) / rows)
+    rows, columns = panels_shape(len(moments), _PANELS_IN_A_ROW)
     figure = Picture(max(2.1 * columns, 4.4), 2.2 * rows + 0.9)
     for place, moment in enumerate(moments, 1):
         ax = figure.add_subplot(rows, columns, place)

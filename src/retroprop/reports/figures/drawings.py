@@ -14,6 +14,8 @@ from torch import nn
 from retroprop.networks.architecture import sizes_text
 from retroprop.networks.inspection import inspect
 from retroprop.reports.figures.canvas import BLUE, GREY, ORANGE, RED, Picture, answers, array, blank
+from retroprop.reports.figures.diagrams import column_of, draw_weights, weights_key, write_weights
+from retroprop.reports.numbers import listed, with_minus
 
 _MOST_NEURONS = 32
 MOST_NUMBERED_NEURONS = 12  # in a layer; a wider net is drawn without its weights' numbers
@@ -55,14 +57,15 @@ def network(net: nn.Module, *, title: str = "The network and its weights") -> Fi
     width = max(gap * len(layers) + 1, 6)
     figure = Picture(width, half - bottom + 1.1)
     ax = figure.subplots()
-    places = [np.column_stack([np.full(n, gap * k), pitch * ((n - 1) / 2 - np.arange(n))]) for k, n in enumerate(sizes)]
+    places = [column_of(n, gap * k, pitch) for k, n in enumerate(sizes)]
     largest = max(layer.weight.abs().max().item() for layer in layers) or 1.0
     _draw_neurons(ax, places[0], [f"x{j + 1}" for j in range(sizes[0])])
     for k, (w, u, _) in enumerate(layers):
-        _draw_weights(ax, places[k], places[k + 1], array(w) / largest)
+        draw_weights(ax, places[k], places[k + 1], array(w), 0.4 + 3.5 * np.nan_to_num(abs(array(w) / largest)))
         _draw_neurons(ax, places[k + 1], [""] * len(w) if u is None else [_signed(value) for value in array(u)])
         if on_lines:
-            _write_on_lines(ax, places[k], places[k + 1], array(w))
+            along = 0.2 if sizes[k] > sizes[k + 1] else 0.8  # near the end where the lines lie apart
+            write_weights(ax, places[k], places[k + 1], array(w), along, _signed)
         elif in_tables:
             _write_table(ax, gap * (k + 0.5), -half - _CELL[1] / 2, k + 1, array(w), largest)
     for k in range(len(sizes)):
@@ -71,30 +74,12 @@ def network(net: nn.Module, *, title: str = "The network and its weights") -> Fi
     ax.set(xlim=(middle - width / 2, middle + width / 2), ylim=(bottom, half + 0.25))
     ax.set_axis_off()
     ax.set_title(title, parse_math=False)
-    key = [
-        Line2D([], [], color=BLUE, label="positive weight"),
-        Line2D([], [], color=ORANGE, linestyle="--", label="negative weight"),
-        Line2D([], [], color="black", marker="o", fillstyle="none", lw=0, label="neuron, with its threshold"),
-    ]
+    neuron = Line2D([], [], color="black", marker="o", fillstyle="none", lw=0, label="neuron, with its threshold")
+    key = [*weights_key(), neuron]
     figure.legend(handles=key, loc="outside lower center", ncols=3, fontsize="small", frameon=False)
     for text in ax.texts:  # they lie inside the axes, and the layout would measure each of them twice
         text.set_in_layout(False)
     return figure
-
-
-def _draw_weights(ax: Axes, below: np.ndarray, above: np.ndarray, shares: np.ndarray) -> None:
-    """`shares` are the weights, as shares of the net's largest."""
-    lines = [(below[j], above[i]) for i, j in np.ndindex(shares.shape)]
-    colours, dashes = zip(*((BLUE, "-") if share >= 0 else (ORANGE, "--") for share in shares.flat), strict=True)
-    widths = 0.4 + 3.5 * np.nan_to_num(np.abs(shares.ravel()))
-    ax.add_collection(LineCollection(lines, colors=colours, linestyles=list(dashes), linewidths=widths))
-
-
-def _write_on_lines(ax: Axes, below: np.ndarray, above: np.ndarray, w: np.ndarray) -> None:
-    along = 0.2 if len(below) > len(above) else 0.8  # near the end where the lines lie apart
-    for (i, j), weight in np.ndenumerate(w):
-        x, y = below[j] + along * (above[i] - below[j])
-        ax.text(x, y, _signed(weight), bbox={"boxstyle": "square,pad=0.15", "color": "white"}, **_CENTRED)
 
 
 def _write_table(ax: Axes, middle: float, top: float, k: int, w: np.ndarray, largest: float) -> None:
@@ -113,8 +98,7 @@ def _write_table(ax: Axes, middle: float, top: float, k: int, w: np.ndarray, lar
 
 
 def _signed(value: float) -> str:
-    text = f"{value + 0:.2f}" if abs(value) < 100 else f"{value:.3g}"
-    return text.replace("-", "−")  # a hyphen would pass for a piece of a dashed line
+    return with_minus(listed(value, ".2f" if abs(value) < 100 else ".3g"))
 
 
 def _draw_neurons(ax: Axes, places: np.ndarray, labels: list[str]) -> None:

@@ -9,7 +9,7 @@ from matplotlib.figure import Figure
 from torch import Tensor, nn
 
 from retroprop.reports.events import EventFile
-from retroprop.reports.figures.canvas import answers, array, png
+from retroprop.reports.figures.canvas import answers, array, log_figure
 from retroprop.reports.figures.moments import RecordedNets, telling_moments
 from retroprop.reports.figures.regions import Plane, reading_of
 from retroprop.reports.figures.watching import Curve
@@ -33,14 +33,14 @@ class Film(NamedTuple):
             seen = np.stack([answers(self.nets[step], self.x) for step in steps])
             steps = [steps[moment] for moment in telling_moments(seen, _FRAMES)]
         for step in steps:
-            figure = self._frame(step)
-            file.image(step, tag, png(figure), *figure.canvas.get_width_height())
+            log_figure(file, step, tag, self._frame(step))
 
     def _frame(self, step: int) -> Figure:
         """A fixed layout and no ticks make it several times quicker to draw."""
         figure = Figure(_INCHES, _DPI)
         ax = figure.add_axes((0.02, 0.02, 0.96, 0.88))
         self.draw(self.nets[step], title=f"{self.unit} {step:,}", ax=ax)
+        ax.set_title(ax.get_title(), y=1)  # to place it by itself, matplotlib would measure the hidden ticks
         ax.set(aspect="auto")
         ax.set_axis_off()
         if legend := ax.get_legend():

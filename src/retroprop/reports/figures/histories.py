@@ -9,8 +9,9 @@ from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter
 
-from retroprop.reports.figures.canvas import COLOURS, DASHES, Picture, array, blank, legend
+from retroprop.reports.figures.canvas import COLOURS, DASHES, Picture, array, blank, legend, panels_shape
 from retroprop.reports.figures.sweeps import setting_text
+from retroprop.reports.numbers import evenly_spaced
 from retroprop.training.records.history import History
 
 _QUANTILES = (0.1, 0.5, 0.9)
@@ -38,8 +39,7 @@ def history(result: Any, *names: str, title: str = "", ax: Axes | None = None) -
         figure, ax = blank(ax)
         axes = [ax]
     else:
-        rows = math.ceil(len(names) / 3)
-        columns = math.ceil(len(names) / rows)
+        rows, columns = panels_shape(len(names), 3)
         figure = Picture(4.4 * columns, 3.4 * rows)
         axes = [figure.add_subplot(rows, columns, place + 1) for place in range(len(names))]
     for name, panel in zip(names, axes, strict=True):
@@ -76,7 +76,7 @@ def _draw_record(ax: Axes, name: str, groups: list[_Group]) -> None:
     count = math.prod(shape)
     if len(groups) > _MOST_CURVES:
         raise ValueError(f"a figure takes up to {_MOST_CURVES} settings, not {len(groups):,}; plot history.frame()")
-    entries = np.linspace(0, count - 1, min(count, _MOST_CURVES // len(groups))).round().astype(int)
+    entries = evenly_spaced(count, _MOST_CURVES // len(groups))
     is_labelled, drawn = len(groups) * len(entries) <= _MOST_LABELS, []
     for g, (label, recorded, members) in enumerate(groups):
         updates = recorded.updates.numpy()

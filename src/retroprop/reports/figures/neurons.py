@@ -9,7 +9,6 @@ import torch
 from contourpy import contour_generator
 from matplotlib.axes import Axes
 from matplotlib.collections import LineCollection
-from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from torch import nn
 
@@ -17,7 +16,8 @@ from retroprop.backprop import delta
 from retroprop.formulas.activations import IDENTITY, Activation
 from retroprop.formulas.step import Step
 from retroprop.networks.inspection import inspect
-from retroprop.reports.figures.canvas import BLUE, GREY, ORANGE, array
+from retroprop.reports.figures.canvas import GREY, array
+from retroprop.reports.figures.diagrams import column_of, draw_weights, weights_key
 from retroprop.reports.figures.regions import SHADES
 
 _MOST_NEURONS = 16  # of a layer
@@ -35,10 +35,7 @@ class Neurons:
         pitch = _HEIGHT / max(*counts, 3)
         self.side = min(0.86 * pitch, 0.55 * _WIDTH / len(sizes))
         columns = np.linspace(0.12 * _WIDTH, 0.9 * _WIDTH, len(sizes))
-        self.centres = [
-            np.column_stack([np.full(count, column), pitch * ((count - 1) / 2 - np.arange(count))])
-            for count, column in zip(counts, columns, strict=True)
-        ]
+        self.centres = [column_of(count, column, pitch) for count, column in zip(counts, columns, strict=True)]
         for k, (column, count, size) in enumerate(zip(columns, counts, sizes, strict=True), 1):
             label = f"layer {k}" + f"\n{count} of {size:,}" * (count < size)
             ax.text(column, -0.51 * _HEIGHT, label, ha="center", va="top", fontsize="small")
@@ -49,8 +46,7 @@ class Neurons:
     @staticmethod
     def key() -> list[Any]:
         return [
-            Line2D([], [], color=BLUE, label="positive weight"),
-            Line2D([], [], color=ORANGE, linestyle="--", label="negative weight"),
+            *weights_key(),
             Patch(color=SHADES(1.0), label="high output"),
             Patch(color=SHADES(0.0), label="low output"),
         ]
@@ -60,21 +56,14 @@ class Neurons:
         layers, x = network.layers(), torch.from_numpy(self.probes).flatten(0, 1).to(network.like)
         with torch.no_grad():
             sums, outputs = delta.forward(layers, x)
+        edge = np.array([self.side / 2, 0])
         for (below, above), layer in zip(pairwise(self.centres), layers, strict=True):
-            self._draw_weights(below, above, array(layer.weight)[: len(above), : len(below)])
+            w = array(layer.weight)[: len(above), : len(below)]
+            draw_weights(self.ax, below + edge, above - edge, w, 0.1 + min(5, 30 * self.side) * abs(w) / self.largest)
         inputs = array(x)
         self._draw_tiles(self.centres[0], inputs - (inputs.min(0) + inputs.max(0)) / 2, None, IDENTITY)
         for centres, a, s, layer in zip(self.centres[1:], outputs[1:], sums, layers, strict=True):
             self._draw_tiles(centres, array(a), array(s), layer.activation)
-
-    def _draw_weights(self, below: np.ndarray, above: np.ndarray, w: np.ndarray) -> None:
-        edge = np.array([self.side / 2, 0])
-        lines = np.array([(below[j] + edge, above[i] - edge) for i, j in np.ndindex(w.shape)])
-        widths = 0.1 + min(5, 30 * self.side) * abs(w.ravel()) / self.largest
-        for chosen, colour, dash in ((w.ravel() >= 0, BLUE, "-"), (w.ravel() < 0, ORANGE, "--")):
-            if chosen.any():
-                style: dict[str, Any] = {"colors": colour, "linestyles": dash, "linewidths": widths[chosen]}
-                self.ax.add_collection(LineCollection(list(lines[chosen]), **style))
 
     def _draw_tiles(self, centres: np.ndarray, a: np.ndarray, s: np.ndarray | None, f: Activation) -> None:
         a, shape = np.nan_to_num(a[:, : len(centres)]), self.probes.shape[:2]

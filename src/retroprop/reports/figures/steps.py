@@ -10,6 +10,8 @@ from matplotlib.patches import FancyBboxPatch
 from retroprop.networks.notation import layer_number
 from retroprop.reports.explanation_values import Taken
 from retroprop.reports.figures.canvas import BLUE, GREY, RED, Picture, array
+from retroprop.reports.figures.diagrams import column_of, write_weights
+from retroprop.reports.numbers import listed, with_minus
 
 _MOST_NEURONS = 12  # in a layer
 _MOST_LAYERS = 8
@@ -27,9 +29,7 @@ def step_diagram(step: Taken, title: str) -> Figure:
     if not can_draw(step):
         raise ValueError(f"a step's diagram takes up to {_MOST_LAYERS} layers of up to {_MOST_NEURONS} neurons")
     values, sizes = step.hand, [len(a) for a in step.hand.outputs]
-    places = [
-        np.column_stack([np.full(n, k * _COLUMN), _ROW * ((n - 1) / 2 - np.arange(n))]) for k, n in enumerate(sizes)
-    ]
+    places = [column_of(n, k * _COLUMN, _ROW) for k, n in enumerate(sizes)]
     left, right, top = -0.7, _COLUMN * (len(sizes) - 1) + 1.6, _ROW * max(sizes) / 2
     figure = Picture(right - left + 0.1, 2 * top + 1.0)
     ax = figure.subplots()
@@ -62,15 +62,13 @@ def _draw_neuron(ax: Axes, place: np.ndarray, lines: list[tuple[str, Any, str]])
 
 def _draw_weights(ax: Axes, below: np.ndarray, above: np.ndarray, w: np.ndarray) -> None:
     edge = np.array([_BOX / 2, 0])
-    for (i, j), weight in np.ndenumerate(w):
-        start, end = below[j] + edge, above[i] - edge
-        ax.plot(*np.transpose([start, end]), color=GREY, lw=0.8)
-        if w.size <= _MOST_NUMBERED_WEIGHTS:
-            along = 0.19 if len(below) >= len(above) else 0.81  # where the labels of a fan lie apart
-            label = {"boxstyle": "square,pad=0.1", "color": "white"}
-            x, y = start + along * (end - start)
-            ax.text(x, y, _number(weight), ha="center", va="center", fontsize=8, bbox=label)
+    starts, ends = below + edge, above - edge
+    for i, j in np.ndindex(w.shape):
+        ax.plot(*np.transpose([starts[j], ends[i]]), color=GREY, lw=0.8)
+    if w.size <= _MOST_NUMBERED_WEIGHTS:
+        along = 0.19 if len(below) >= len(above) else 0.81  # where the labels of a fan lie apart
+        write_weights(ax, starts, ends, w, along, _number)
 
 
 def _number(value: Any) -> str:
-    return f"{float(value) + 0:.4g}".replace("-", "−")
+    return with_minus(listed(value, ".4g"))

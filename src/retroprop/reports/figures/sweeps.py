@@ -1,5 +1,7 @@
 """A sweep's figures."""
 
+import math
+
 import numpy as np
 import pandas as pd
 from matplotlib import colormaps
@@ -38,7 +40,7 @@ def heat_map(cells: pd.DataFrame, what: str) -> Figure:
     image = ax.imshow(values, colours, LogNorm() if spans_decades else None, aspect="auto", origin="lower")
     figure.colorbar(image, ax=ax, label=what)
     for axis, labels in ((ax.xaxis, cells.columns), (ax.yaxis, cells.index)):
-        places = range(0, len(labels), -(-len(labels) // _MOST_TICKS))
+        places = range(0, len(labels), math.ceil(len(labels) / _MOST_TICKS))
         axis.set_ticks(places, [_text(labels[place]) for place in places], parse_math=False)
         axis.set_label_text(str(labels.name))
     if max(values.shape) <= _MOST_TICKS:

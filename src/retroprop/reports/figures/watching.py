@@ -9,12 +9,13 @@ from matplotlib.lines import Line2D
 from torch import nn
 
 from retroprop.networks.inspection import inspect
-from retroprop.reports.figures.canvas import COLOURS, DASHES, GREY, Picture, array
+from retroprop.reports.figures.canvas import COLOURS, DASHES, GREY, Picture, around, array
 from retroprop.reports.figures.histories import scale_axes
 from retroprop.reports.figures.moments import RecordedNets, telling_moments
 from retroprop.reports.figures.neurons import Neurons
 from retroprop.reports.figures.player import Animation
 from retroprop.reports.figures.regions import KEY, Plane, Reading, read, reading_of
+from retroprop.reports.numbers import evenly_spaced
 from retroprop.training.config import check_count
 from retroprop.training.run import Run
 
@@ -22,6 +23,7 @@ _MOST_FRAMES = 300
 _MOST_ROWS = 2000  # drawn as points
 _MOST_WEIGHTS = 100  # drawn as curves
 _MOST_LAYERS = 8  # drawn as neurons
+_MARGIN = 0.15  # above and below the targets
 _WEIGHTS_SHARE = 0.3  # how much the weights count, beside the answers, when the moments are chosen
 
 
@@ -101,7 +103,7 @@ def _draw_losses(ax: Axes, updates: list[int], losses: dict[str, np.ndarray]) ->
 
 def _draw_weights(ax: Axes, updates: list[int], weights: np.ndarray) -> None:
     count = weights.shape[1]
-    shown = np.linspace(0, count - 1, min(count, _MOST_WEIGHTS)).round().astype(int)
+    shown = evenly_spaced(count, _MOST_WEIGHTS)
     ax.plot(updates, weights[:, shown], color=GREY, linewidth=0.7, alpha=0.7)
     ax.set(ylabel="weights" if len(shown) == count else f"{len(shown)} of {count:,} weights")
 
@@ -140,7 +142,7 @@ class Curve:
         for k, curve in enumerate(read(net, self.probes[0], self.reading).T):
             label = "the net" if self.y.shape[1] == 1 else f"output {k + 1}"
             key += ax.plot(self.probes[0], curve, DASHES[k], color=COLOURS[k], linewidth=2, label=label)
-        ax.set(xlabel="x", ylabel="y", ylim=_around(self.y), box_aspect=1)
+        ax.set(xlabel="x", ylabel="y", ylim=around(self.y, _MARGIN), box_aspect=1)
         return key
 
 
@@ -148,7 +150,7 @@ class Outputs:
     """For any other net: each output of each row beside its target, from the lowest target to the highest."""
 
     def __init__(self, x: np.ndarray, y: np.ndarray, reading: Reading | None) -> None:
-        rows = np.linspace(0, len(x) - 1, min(len(x), max(_MOST_ROWS // y.shape[1], 1), 200)).round().astype(int)
+        rows = evenly_spaced(len(x), min(max(_MOST_ROWS // y.shape[1], 1), 200))
         self.probes, self.y, self.reading = x[None, rows], y[rows].ravel(), reading
         self.order = self.y.argsort(kind="stable")
 
@@ -156,10 +158,6 @@ class Outputs:
         outputs = read(net, self.probes[0], self.reading).ravel()
         key = ax.plot(self.y[self.order], color="black", drawstyle="steps-mid", linewidth=1, label="targets")
         key += ax.plot(outputs[self.order], ".", color=COLOURS[0], label="outputs")
-        ax.set(xlabel="the rows' outputs, in the order of their targets", xticks=[], ylim=_around(self.y), box_aspect=1)
+        ax.set_xlabel("the rows' outputs, in the order of their targets")
+        ax.set(xticks=[], ylim=around(self.y, _MARGIN), box_aspect=1)
         return key
-
-
-def _around(values: np.ndarray) -> tuple[float, float]:
-    margin = 0.15 * np.ptp(values) or 1.0
-    return values.min() - margin, values.max() + margin
