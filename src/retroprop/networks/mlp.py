@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from retroprop.display import repr_html
 from retroprop.networks.architecture import ActivationChoice, Architecture, Layer, sizes_text, unflatten
 from retroprop.networks.initialisation import Init, check_init, checked_seed, starting_weights
 from retroprop.networks.inputs import as_tensor, checked_device, checked_dtype
@@ -76,6 +77,8 @@ class Layered(nn.Module):
         if self.layers[k - 2].bias is None:
             raise ValueError(f"layer {k} has no thresholds")
         return self.get_parameter(f"layers.{k - 2}.bias").detach()[i - 1]
+
+    _repr_html_ = repr_html
 
     def extra_repr(self) -> str:
         return f"{sizes_text(self.sizes)}, {', '.join(f.name for f in self.activations)}"

@@ -64,7 +64,8 @@ def resolve(stored: dict[str, Any], own: Iterable[Any]) -> Any:
         formula = Objective(given) if kind == "loss" and callable(given) else given
         if _kind_and_name(formula) == (kind, stored["own"]):
             return formula
-    raise MissingFormula(f"it uses your own {kind} {stored['own']!r}; pass that in: rp.load(path, formulas=[...])")
+    noun = "schedule or learning rule" if kind == "schedule" else kind  # both are plain functions
+    raise MissingFormula(f"it uses your own {noun} {stored['own']!r}; pass that in: rp.load(path, formulas=[...])")
 
 
 def check_distinct(formulas: Iterable[Any]) -> None:
