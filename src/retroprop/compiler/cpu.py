@@ -1,6 +1,5 @@
 """The CPU's machine: it writes vector instructions as the text of an LLVM module."""
 
-import platform
 import re
 import struct
 from collections import ChainMap
@@ -11,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from retroprop.compiler import elementary
+from retroprop.compiler import elementary, processor
 from retroprop.compiler.values import BYTES, COMPARISONS, FLOATS, INDEX, Array, Index, Machine, Value, Variable
 
 # Every kernel starts with these arguments, which `native.Kernel` fills in.
@@ -22,7 +21,7 @@ _TYPES = {"float32": "float", "float64": "double", "bool": "i1", "int32": "i32",
 _FLOAT_OPERATIONS = {"add": "fadd", "sub": "fsub", "mul": "fmul", "div": "fdiv"}
 _INTEGER_OPERATIONS = {"floordiv": "udiv", "shr": "ashr"}
 _INTRINSICS = {"abs": "fabs", "muladd": "fmuladd"}
-_FLUSH_DENORMALS = 0x8040
+_X86_FLUSH_DENORMALS, _ARM_FLUSH_DENORMALS = 0x8040, 1 << 24
 _SPINS_BEFORE_YIELDING = 2000
 _LOCAL_BYTES, _STACK_BYTES = 2**13, 2**16  # of one array on the stack, and of all of them
 _NAME = re.compile(r"%[vb]\d+|^b\d+(?=:)", re.MULTILINE)
@@ -48,6 +47,10 @@ class CpuMachine(Machine):
         self._declarations: set[str] = set()
         self._routines: dict[str, str] = {}
         self._labels, self._stack_bytes, self._workspace_bytes = 0, 0, {"own": 0, "shared": 0}
+        self._open(arguments)
+
+    def _open(self, arguments: Sequence[str]) -> None:
+        """Writes the kernel's first lines."""
         table = Array(self, "%arguments", INDEX)
         self._arguments = {name: table.load(place) for place, name in enumerate((*TEAM_ARGUMENTS, *arguments))}
         self._barriers_passed = self.zero(1, INDEX)
@@ -305,20 +308,37 @@ class CpuMachine(Machine):
                 with self.when(spins.value > _SPINS_BEFORE_YIELDING):
                     self.give_way()
 
+    def call(self, address: Value, *arrays: Array) -> None:
+        """Calls a C function that takes pointers and returns nothing, as LAPACK's routines do."""
+        function = self._pure("ptr", f"inttoptr {_typed(address)} to ptr")
+        pointers = ", ".join(f"ptr {self._address(array, array.start)}" for array in arrays)
+        self._body.append(f"call void {function}({pointers})")
+
     def give_way(self) -> None:
         self._let("i32", f"call i32 {self.array('give_way', INDEX).handle}()")
 
     @contextmanager
     def _denormals_flushed(self) -> Iterator[None]:
-        """Converged nets make numbers too small to be normal, which many x86 cores handle very slowly."""
-        if platform.machine().lower() not in ("x86_64", "amd64"):
+        """Converged nets make numbers too small to be normal, which many cores handle very slowly."""
+        cpu = processor.host()
+        if not (cpu.is_x86 or cpu.is_arm):
             yield
             return
+        before = self._float_mode(cpu.is_arm)
+        self._set_float_mode(cpu.is_arm, before | (_ARM_FLUSH_DENORMALS if cpu.is_arm else _X86_FLUSH_DENORMALS))
+        yield
+        self._set_float_mode(cpu.is_arm, before)
+
+    def _float_mode(self, is_arm: bool) -> Value:
+        """The thread's floating-point control register: FPCR on ARM, and MXCSR on x86."""
+        if is_arm:
+            return Value(self, self._let("i64", 'call i64 asm sideeffect "mrs $0, fpcr", "=r"()'), "int64")
         mode = self.zero(1, "int32")
         self._body.append(self._call("llvm.x86.sse.stmxcsr", "void", [f"ptr {mode.handle}"]))
-        before, apply_mode = mode.value, self._call("llvm.x86.sse.ldmxcsr", "void", [f"ptr {mode.handle}"])
-        mode.value = before | _FLUSH_DENORMALS
-        self._body.append(apply_mode)
-        yield
-        mode.value = before
-        self._body.append(apply_mode)
+        return mode.value
+
+    def _set_float_mode(self, is_arm: bool, mode: Value) -> None:
+        if is_arm:
+            self._body.append(f'call void asm sideeffect "msr fpcr, $0", "r,~{{memory}}"({_typed(mode)})')
+        else:
+            self._body.append(self._call("llvm.x86.sse.ldmxcsr", "void", [f"ptr {Variable(mode).handle}"]))
