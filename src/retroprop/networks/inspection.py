@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from itertools import compress, pairwise
 from operator import attrgetter
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
@@ -21,6 +21,7 @@ from retroprop.networks.mlp import Layered
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
 _KNOWN_FORWARDS = ("torch.nn.", "retroprop.networks.", "retroprop.formulas.")
 _own_hooks, _global_hooks = attrgetter(*_HOOKS), attrgetter(*(f"_global{hooks}" for hooks in _HOOKS))
+Part = TypeVar("Part")
 
 
 class _NotLayers(ValueError):
@@ -114,7 +115,7 @@ class Network:
             [part.clone() if part.is_inference() else part for part in detached]
         )
 
-    def named(self, parts: Sequence[Tensor]) -> dict[str, Tensor]:
+    def named(self, parts: Sequence[Part]) -> dict[str, Part]:
         """Of one part for each parameter, the trainable parameters' by name."""
         return dict(compress(zip(self.parameters, parts, strict=False), self.trainable))
 
