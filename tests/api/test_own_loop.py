@@ -207,6 +207,14 @@ def test_dropout_draws_new_masks_from_torchs_seed():
     assert_compiled(net.eval())
 
 
+def test_two_nets_draw_their_own_masks():
+    torch.manual_seed(0)
+    nets = [nn.Sequential(nn.Linear(3, 40), nn.Dropout(), nn.Linear(40, 2)).double() for _ in range(2)]
+    for net in nets:
+        rp.backward(net, X[:1], Y[:1])
+    assert not torch.equal(*(net[0].bias.grad == 0 for net in nets))
+
+
 def test_a_large_net_runs_eagerly_without_a_warning():
     assert_like_torch(mlp([3, 2000, 1000, 2]))
 

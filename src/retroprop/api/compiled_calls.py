@@ -1,5 +1,6 @@
 """Keeps kernels for the functions that users call again and again on one net, such as `backward` and `jacobian`."""
 
+import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import replace
@@ -75,7 +76,7 @@ class CompiledFunction(ABC):
     def is_small(self, problem: Problem) -> bool:
         return problem.weight_count * problem.rows <= _MOST_WORK
 
-    def noise(self, calls: int) -> Noise:
+    def noise(self, salt: int, calls: int) -> Noise:
         """For dropout's masks."""
         return 0, 0
 
@@ -87,10 +88,9 @@ class CompiledFunction(ABC):
             with torch.inference_mode(False):
                 return self(net, x, y, loss, method)
         if not isinstance(net, nn.Module) or (memory := self._memories.get(net)) is None:
-            inspect(net)
-            memory = self._memories[net] = Memory()
+            memory = self._memories[net] = Memory(inspect(net))
         memory.calls += 1
-        noise, key = self.noise(memory.calls), (loss if isinstance(loss, str) else id(loss), method)
+        noise, key = self.noise(memory.salt, memory.calls), (loss if isinstance(loss, str) else id(loss), method)
         if (kept := memory.kept.get(key)) and not kept.watch.is_unchanged():
             kept = None
         are_tensors = isinstance(x, Tensor) and isinstance(y, Tensor)
@@ -143,7 +143,7 @@ class CompiledFunction(ABC):
 
     def _gap(self, kernel: DirectKernel, answer: Answer, call: Call, problem: Problem) -> float:
         """Between new code and eager torch. Zero weights would hide a fault, so it adds some noise to them."""
-        network, noise = call.network, self.noise(1)
+        network, noise = call.network, self.noise(0, 1)
         lively = livelier(problem, network.read()[None])[0]
 
         def in_eager_torch(nudge: Nudge) -> list[np.ndarray]:
@@ -169,7 +169,8 @@ class _Kept(NamedTuple):
 class Memory:
     """What is kept about one net between calls. It never holds the net itself, which would keep it alive."""
 
-    def __init__(self) -> None:
+    def __init__(self, network: Network) -> None:
+        self.salt = zlib.crc32(network.read()[:1024].cpu().numpy().tobytes())  # so that nets differ in their masks
         self.calls, self.passes, self.traces, self.notes = 0, 0, 0, set[str]()
         self.kept: dict[tuple, _Kept] = {}
 

@@ -61,8 +61,8 @@ class _Backward(CompiledFunction):
         with versions_kept(network):
             return Call(network, found, checker_for(network, found)(x, y, ""), method)
 
-    def noise(self, calls: int) -> Noise:
-        return torch.initial_seed() % 2**31, calls % 2**31
+    def noise(self, salt: int, calls: int) -> Noise:
+        return (torch.initial_seed() ^ salt) % 2**31, calls % 2**31
 
     def in_eager_torch(self, call: Call, noise: Noise) -> tuple:
         problem, weights = call.problem(), call.network.tensors
