@@ -26,7 +26,7 @@ def pack_run(run: Run, tensors: Tensors) -> dict[str, Any]:
     assert run.checkpoint
     measured = {"loss": run.loss, "validation_loss": run.validation_loss} if run.measured else {}
     state, batch, batching, watched_digest, row_weights, training_digest, steps = run.checkpoint
-    tensors |= {f"run.history.{k}": values for k, values in enumerate(run.history.values())}
+    tensors |= {f"run.history.{k}": values.contiguous() for k, values in enumerate(run.history.values())}
     tensors |= {"run.moments": run.history.updates} if run.history else {}
     tensors |= {f"run.{name}": getattr(state, name)[0] for name in _STATE}
     tensors |= {

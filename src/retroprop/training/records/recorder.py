@@ -17,7 +17,15 @@ from retroprop.training.records.own_functions import evaluate_on_nets
 from retroprop.training.records.request import MEASURED, OF_DERIVATIVES, Request
 from retroprop.training.state import State
 
-_NUMBERS_AT_ONCE = 2**20
+_NUMBERS_AT_ONCE = 2**18
+
+
+def by_name(values: dict[str, np.ndarray], problem: Problem) -> dict[str, Tensor]:
+    """A recorder's values, with a view of the flat weights for each parameter."""
+    found = {name: torch.from_numpy(own) for name, own in values.items()}
+    if (flat := found.pop("weights", None)) is not None:
+        found |= dict(zip(problem.parameter_names, unflatten(flat, problem.shapes), strict=True))
+    return found
 
 
 class Recorder:
@@ -49,12 +57,15 @@ class Recorder:
     def take(self, update: int, weights: Tensor) -> None:
         """The weights are [members, weights], and the recorder's own."""
         self.updates.append(update)
-        self._waiting.append(weights)
+        if "weights" in self.request.names:  # all in one piece, which is far quicker to copy
+            self._keep("weights", weights.cpu().numpy(), 1)
+        if self.request.names != ("weights",) or self.request.functions:
+            self._waiting.append(weights)
         if len(self._waiting) >= self._most_waiting:
             self._flush()
 
     def values(self) -> dict[str, np.ndarray]:
-        """[members, the moments so far, …] for each record."""
+        """[members, the moments so far, …] for each record, with "weights" still flat."""
         self._flush()
         return {name: values[:, : len(self.updates)] for name, values in self._values.items()}
 
@@ -71,22 +82,28 @@ class Recorder:
         """For one member at one moment. A user's functions are tried on these weights of one net."""
         request, problem = self.request, self.problem
         shapes = dict(zip(problem.parameter_names, problem.shapes, strict=True))
-        size = sum(math.prod(shapes[name]) for name in request.parameters(problem)) * weights.itemsize
+        size = (
+            sum(math.prod(shapes[name]) for name in shapes if {name, "weights"} & set(request.names)) * weights.itemsize
+        )
         size += sum(values.nbytes for values in self._of_own_functions(weights).values())
         return size + 8 * sum(len(shapes) if name in ("gradient_norms", "angle") else 1 for name in request.names)
 
     def _flush(self) -> None:
         if not (count := len(self._waiting)):
             return
-        members, last = len(self._state), len(self.updates)
         weights, self._waiting = torch.cat(self._waiting) if count > 1 else self._waiting[0], []
         for name, found in self._measure(weights, count).items():
-            if name not in self._values:
-                room = len(self.request.moments) + self.request.follows_the_end * (members == 1)
-                self._values[name] = np.empty((members, room, *found.shape[1:]), found.dtype)
-            if found.shape[1:] != self._values[name].shape[2:]:
-                raise ValueError(f"the record {name!r} must have one shape at every moment")
-            self._values[name][:, last - count : last] = found.reshape(count, members, *found.shape[1:]).swapaxes(0, 1)
+            self._keep(name, found, count)
+
+    def _keep(self, name: str, found: np.ndarray, moments: int) -> None:
+        """The latest moments' values, one after another."""
+        members, last = len(self._state), len(self.updates)
+        if name not in self._values:
+            room = len(self.request.moments) + self.request.follows_the_end * (members == 1)
+            self._values[name] = np.empty((members, room, *found.shape[1:]), found.dtype)
+        if found.shape[1:] != self._values[name].shape[2:]:
+            raise ValueError(f"the record {name!r} must have one shape at every moment")
+        self._values[name][:, last - moments : last] = found.reshape(moments, members, *found.shape[1:]).swapaxes(0, 1)
 
     def _measure(self, weights: Tensor, moments: int) -> dict[str, np.ndarray]:
         request, found = self.request, dict[str, np.ndarray]()
@@ -98,7 +115,7 @@ class Recorder:
                 problem, self.engine, state, weights, [name for name in on_rows if name not in MEASURED]
             )
             found = {name: found[name] for name in on_rows}
-        if wanted := request.parameters(self.problem):
+        if wanted := [name for name in request.names if name in self.problem.parameter_names]:
             parts = dict(zip(self.problem.parameter_names, unflatten(weights.cpu(), self.problem.shapes), strict=True))
             found |= {name: parts[name].numpy() for name in wanted}
         return found | self._of_own_functions(weights)

@@ -3,11 +3,9 @@
 from collections import deque
 from typing import TYPE_CHECKING, Any
 
-import torch
-
 from retroprop.training.measures import Scoring
 from retroprop.training.records.history import History
-from retroprop.training.records.recorder import Recorder
+from retroprop.training.records.recorder import Recorder, by_name
 from retroprop.training.records.request import Request
 
 if TYPE_CHECKING:
@@ -44,7 +42,7 @@ class Recording:
         if self._recorder and len(self._recorder.updates) + len(self._before.updates) > len(
             self.trainer.run.history.updates
         ):
-            values = {name: torch.from_numpy(values[0]) for name, values in self._recorder.values().items()}
+            values = by_name({name: own[0] for name, own in self._recorder.values().items()}, self._recorder.problem)
             self.trainer.run.history = self._before.followed_by(History(self._recorder.updates, values))
 
     def finish(self) -> None:

@@ -69,9 +69,6 @@ class Request(NamedTuple):
         if shared := self.functions.keys() & set(parameters):
             raise ValueError(f"the record {shared.pop()!r} has the name of a parameter; give it another")
 
-    def parameters(self, problem: Problem) -> list[str]:
-        return [name for name in problem.parameter_names if "weights" in self.names or name in self.names]
-
     def check_memory(self, members: int, bytes_each: int) -> None:
         """`bytes_each` is for one member at one moment. Gathering the parts of a history takes as much again."""
         needed, free = 2 * members * len(self.moments) * bytes_each, psutil.virtual_memory().available

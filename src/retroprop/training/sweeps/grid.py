@@ -30,6 +30,7 @@ from retroprop.training.sweeps.continuing import PROGRESS_BYTES, Earlier
 _CURVE_POINTS = 32
 _MOST_CURVES = 2**14
 _BLOCK_WORK = 2**28  # weight updates: enough to dwarf a block's start-up
+_MOMENT_WORK = 2**25  # likewise, for the pause at a recorded moment
 _BLOCK_NUMBERS = 2**19  # held at once for a block's members
 _TORCH_BLOCK_NUMBERS = 2**21  # more, since each of torch's operations takes long to start
 _READ_BLOCK_NUMBERS = 2**26
@@ -204,7 +205,8 @@ class Grid:
                 else _even_share(total, _TORCH_BLOCK_NUMBERS // numbers, 1)
             )
         lanes = 64 if is_narrow(problem) else 1
-        size = _BLOCK_WORK // max(1, (weights + 30) * problem.batch_rows * problem.update_count)
+        work = max(_BLOCK_WORK, _MOMENT_WORK * len(self.request.moments) if self.request else 0)
+        size = work // max(1, (weights + 30) * problem.batch_rows * problem.update_count)
         if lanes > 1:  # room to pack the running members together as others stop
             size = max(size, min(total // 16, 8 * lanes))
         return _even_share(total, min(size, _BLOCK_NUMBERS // numbers), lanes)

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from retroprop.training.records.recorder import by_name
 from retroprop.training.sweeps.blocks import HISTORY, Halt, Outcome
 from retroprop.training.sweeps.grid import Grid
 
@@ -77,12 +77,12 @@ class Results:
 
     def records(self) -> dict[str, Tensor]:
         """A block that never started has NaN."""
-        by_kind: list[dict[str, Tensor]] = [{} for _ in self.arrays]
+        by_kind: list[dict[str, np.ndarray]] = [{} for _ in self.arrays]
         for (kind, name), filled in self._filled.items():
             if name.startswith(HISTORY):
                 self.arrays[kind][name][~filled] = np.nan
-                by_kind[kind][name.removeprefix(HISTORY)] = torch.from_numpy(self.arrays[kind][name])
-        return self.stacked(by_kind)
+                by_kind[kind][name.removeprefix(HISTORY)] = self.arrays[kind][name]
+        return self.stacked([by_name(own, kind.problem) for own, kind in zip(by_kind, self.grid.kinds, strict=True)])
 
     def quantile_curves(self, quantiles: Sequence[float]) -> dict[int, np.ndarray]:
         """By the number of the setting."""
