@@ -3,6 +3,7 @@ import math
 import numpy as np
 import pytest
 import torch
+from threadpoolctl import threadpool_info, threadpool_limits
 
 import retroprop as rp
 from retroprop.backprop.rows import JACOBIANS
@@ -115,3 +116,26 @@ def test_a_faulty_kernel_falls_back_to_eager_torch(monkeypatch, tmp_path, eager_
     monkeypatch.setattr(compiled, "picks_of", lambda *given: 1.01 * picks_of(*given))
     run = rp.train(mlp([3, 4, 2]), x, y, optimizer="lm", epochs=3)
     assert 30 in eager_rows and gap(run.net, in_eager_autograd(mlp([3, 4, 2]), x, y, epochs=3).net) < 1e-10
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_a_long_table_goes_to_eager_torch(dtype, monkeypatch, eager_rows):
+    monkeypatch.setattr(compiled, "_MOST_PRODUCTS", 20 * 16**2)
+    for count in (20, 21):
+        x, y = rows([1, 1], count, dtype=dtype)
+        ours = rp.train(mlp([1, 5, 1], dtype=dtype), x, y, optimizer="lm", epochs=1)
+        assert (count in eager_rows) == (count == 21)
+        torch.testing.assert_close(
+            flat(ours.net), flat(in_eager_autograd(mlp([1, 5, 1], dtype=dtype), x, y, epochs=1).net)
+        )
+
+
+def test_the_threads_of_blas_change_no_bit_and_are_given_back():
+    def trained(threads):
+        with threadpool_limits(threads, "blas"):
+            before = threadpool_info()
+            net = rp.train(mlp([31, 16]), *rows([31, 16], 9), optimizer="lm", epochs=2).net
+            assert threadpool_info()[: len(before)] == before
+        return flat(net)
+
+    assert torch.equal(trained(1), trained(2))

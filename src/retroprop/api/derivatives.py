@@ -86,7 +86,7 @@ class _Gradients(Derivative):
         return ways.gradient(call.network, call.loss, *call.examples, None, call.method)
 
     def compiled(self, call: Call, problem: Problem) -> tuple[DirectKernel, Answer]:
-        kernel, slots = CompiledGradient(problem), call.network.named(range(len(problem.shapes)))
+        kernel, slots = CompiledGradient(problem), _slots(call.network)
 
         def answer(results: list[Tensor], weights: Sequence[Tensor]) -> dict[str, Tensor]:
             found = dict(zip(kernel.moved, results, strict=False))
@@ -129,7 +129,7 @@ class _RowGradients(Derivative):
             found = step.gradient(problem, parameters, x, y, None, simple=True)
             return list(compress(unflatten(found.flat, problem.shapes), problem.trainable))
 
-        shapes = network.named([(problem.rows, *outputs, *shape) for shape in problem.shapes])
+        shapes = {name: (problem.rows, *outputs, *problem.shapes[slot]) for name, slot in _slots(network).items()}
         kernel = CompiledRows(problem, of_one_row, self.name, list(shapes.values()), by_output=bool(outputs))
         return kernel, lambda results, _: dict(zip(shapes, results, strict=True))
 
@@ -167,6 +167,11 @@ class _Jacobian(_RowGradients):
 
 
 _gradients, _row_gradients, _jacobian = _Gradients(), _RowGradients(), _Jacobian()
+
+
+def _slots(network: Network) -> dict[str, int]:
+    """Each trainable parameter's number, by name."""
+    return {name: slot for slot, name in compress(enumerate(network.parameters), network.trainable)}
 
 
 def _outputs(call: Call) -> int:

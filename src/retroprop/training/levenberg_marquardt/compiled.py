@@ -1,10 +1,8 @@
 """The host of the Levenberg–Marquardt kernel: its graphs, its engine, and its check against eager torch."""
 
-import ctypes
 import math
 import threading
 from dataclasses import replace
-from functools import cache
 from itertools import compress
 
 import numpy as np
@@ -14,7 +12,7 @@ from torch import Tensor
 from retroprop.backprop.rows import JACOBIANS
 from retroprop.compiler.graph import Name, NotCompilable
 from retroprop.networks.architecture import unflatten
-from retroprop.training.engines.base import Engine
+from retroprop.training.engines.base import Chunk, Engine
 from retroprop.training.engines.compiled.engine import CompiledEngine
 from retroprop.training.engines.compiled.graphs import Graphs, remembered
 from retroprop.training.engines.compiled.launching import Program, building
@@ -23,6 +21,7 @@ from retroprop.training.engines.compiled.program import ARRAYS, INTEGERS
 from retroprop.training.engines.compiled.row_by_row import OUTPUT, numbered, picks_of
 from retroprop.training.epochs import Batching
 from retroprop.training.examples import Examples
+from retroprop.training.levenberg_marquardt import lapack
 from retroprop.training.levenberg_marquardt.eager import EagerDescent
 from retroprop.training.levenberg_marquardt.kernel import SECTIONS, write_descent
 from retroprop.training.loop import Loop
@@ -30,12 +29,14 @@ from retroprop.training.problem import Data, Problem
 from retroprop.training.replay import TOLERANCE, Nudge, gap_beyond_rounding
 from retroprop.training.state import Counters, State
 
-MOST_COMPILED_WEIGHTS = 512  # beyond this the algebra takes nearly all the time, whoever calls it
+# Beyond either of these, the algebra takes nearly all the time, and torch shares it among its threads.
+MOST_COMPILED_WEIGHTS, _MOST_PRODUCTS = 512, 2**30
 _TRIAL_ROWS, _TRIAL_EPOCHS, _TRIAL_DAMPING = 300, 2, 10.0
 
 
 def compiled_engine(problem: Problem) -> "CompiledDescent | None":
-    if problem.device.type != "cpu" or problem.weight_count > MOST_COMPILED_WEIGHTS or not any(problem.trainable):
+    is_small = problem.weight_count <= MOST_COMPILED_WEIGHTS and _products(problem) <= _MOST_PRODUCTS
+    if not (is_small and problem.device.type == "cpu" and any(problem.trainable)):
         return None
     try:
         with building:
@@ -48,17 +49,21 @@ def compiled_engine(problem: Problem) -> "CompiledDescent | None":
         return None
 
 
+def _products(problem: Problem) -> int:
+    """In JᵀJ."""
+    return problem.rows * problem.layers.sizes[-1] * problem.weight_count**2
+
+
 class CompiledDescent(CompiledEngine):
     """It takes one member. One kernel serves rows with and without weights."""
 
     def __init__(self, problem: Problem, plan: Plan) -> None:
         super().__init__(problem, plan)
         self.name, self.batching = "lm", Batching.of(problem.rows, problem.rows, problem.rows)
-        count, lines = problem.weight_count, problem.rows * problem.layers.sizes[-1]
-        self.micro_batches_per_second = 1e10 / ((count + 30) ** 2 * (lines + count))
+        self.micro_batches_per_second = 1e10 / (_products(problem) + problem.weight_count**3 + 1000 * problem.rows)
 
     def _program(self) -> Program:
-        return Program.of(self.plan, write_descent, (*ARRAYS, "moving_places"), (*INTEGERS, *_routines()))
+        return Program.of(self.plan, write_descent, (*ARRAYS, "moving_places"), (*INTEGERS, *lapack.routines()))
 
     def for_problem(self, problem: Problem) -> Engine:
         return CompiledDescent(problem, self.plan)
@@ -67,23 +72,14 @@ class CompiledDescent(CompiledEngine):
         super().load(state)
         problem = self.problem
         moves = np.repeat(problem.trainable, [math.prod(shape) for shape in problem.shapes])
-        self._arguments |= _routines() | {"moving_places": self.plan.places[moves].astype(np.int64)}
+        self._arguments |= lapack.routines() | {"moving_places": self.plan.places[moves].astype(np.int64)}
         for name, (examples, row_weights) in problem.tables(state).items():
             if row_weights is None:
                 self._arguments[f"{name}_weights"] = np.ones(examples.rows, self.plan.schedule.real)
 
-
-@cache
-def _routines() -> dict[str, int]:
-    """The addresses of SciPy's BLAS and LAPACK routines, which it exports for compiled code."""
-    from scipy.linalg import cython_blas, cython_lapack
-
-    name_of = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", ctypes.pythonapi))
-    address_of = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)(
-        ("PyCapsule_GetPointer", ctypes.pythonapi)
-    )
-    capsules = cython_blas.__pyx_capi__ | cython_lapack.__pyx_capi__
-    return {name: address_of(capsules[name], name_of(capsules[name])) for name in ("dsyrk", "dlacpy", "dposv")}
+    def advance(self, chunk: Chunk) -> np.ndarray:
+        with lapack.on_one_thread():
+            return super().advance(chunk)
 
 
 def _plan(problem: Problem) -> Plan:
