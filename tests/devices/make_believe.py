@@ -101,6 +101,9 @@ class Gpu(TorchFunctionMode):
             self._mark(value)
         return {"device": self.device, "is_cpu": False, f"is_{self.device.type}": True}.get(name, value)
 
+    def _on_get_device(self, func, tensor):
+        return self.device.index if _is_there(tensor) else func(tensor)
+
     def _on_data_ptr(self, func, tensor):
         if _is_there(tensor):
             self.driver.addresses.add(func(tensor))
