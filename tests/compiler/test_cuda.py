@@ -18,7 +18,7 @@ from tests.devices.scenarios import module, wave
 from tests.layers.cases import CASES, LAYERS, assert_same, built, plain_loop
 
 needs_the_extra = pytest.mark.skipif(not ptx.has_cuda_extra(), reason="needs the cuda extra")
-WORLDS = [pytest.param(make_believe, id="cuda"), pytest.param(nullcontext, id="real cuda", marks=pytest.mark.gpu)]
+WORLDS = [pytest.param(make_believe, id="cuda"), pytest.param(nullcontext, id="real_cuda", marks=pytest.mark.gpu)]
 XOR = x, y = rp.datasets.xor()
 MOST_SECONDS = 10  # of CPU time, from LLVM's text to PTX
 COMMON_LAYERS = ("dense", "layer norm", "embedding", "conv2d", "max pool 2d", "GRU cell", "causal attention")

@@ -21,12 +21,12 @@ from tests.devices.scenarios import SCENARIOS
 _NO_MPS = pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs Apple's GPU")
 WORLDS = [
     pytest.param("cuda", partial(make_believe, "cuda"), id="cuda"),
-    pytest.param("cuda", partial(make_believe, "cuda", is_default=True), id="cuda default", marks=pytest.mark.slow),
+    pytest.param("cuda", partial(make_believe, "cuda", is_default=True), id="cuda_default", marks=pytest.mark.slow),
     pytest.param("mps", partial(make_believe, "mps"), id="mps", marks=pytest.mark.slow),
-    pytest.param("mps", partial(make_believe, "mps", is_default=True), id="mps default", marks=pytest.mark.slow),
-    pytest.param("cuda", nullcontext, id="real cuda", marks=pytest.mark.gpu),
-    pytest.param("cuda", partial(torch.device, "cuda"), id="real cuda default", marks=pytest.mark.gpu),
-    pytest.param("mps", nullcontext, id="real mps", marks=_NO_MPS),
+    pytest.param("mps", partial(make_believe, "mps", is_default=True), id="mps_default", marks=pytest.mark.slow),
+    pytest.param("cuda", nullcontext, id="real_cuda", marks=pytest.mark.gpu),
+    pytest.param("cuda", partial(torch.device, "cuda"), id="real_cuda_default", marks=pytest.mark.gpu),
+    pytest.param("mps", nullcontext, id="real_mps", marks=_NO_MPS),
 ]
 SLOW = ("the_book", "commands", "figures", "estimators")
 _on_the_cpu = {}

@@ -54,7 +54,7 @@ class _Answerer:
             self.groups.append((places, width, _answers(with_inputs(architecture, width), weights)))
         # A user's own activation may read a variable that changes.
         built_in = all(f.built_in for net in members for f in net.activations)
-        self.snapshot = Snapshot(members) if built_in and weights.is_cpu and not edited else None
+        self.snapshot = Snapshot(members) if built_in and networks[0].like.is_cpu and not edited else None
 
 
 def _flat_weights(net: Any) -> Tensor:
