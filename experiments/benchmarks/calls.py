@@ -107,12 +107,12 @@ def twins(kind, **options):
 
 
 def estimators(draw):
-    x = draw.normal(size=(100_000, 20))
-    product = x[:5000, 0] * x[:5000, 1]
+    x = draw.normal(size=(5000, 20))
+    product = x[:, 0] * x[:, 1]
 
     def fit(model, y):
         with warnings.catch_warnings(action="ignore"):
-            assert model.fit(x[:5000], y).score(x[:5000], y) > 0.85
+            assert model.fit(x, y).score(x, y) > 0.85
 
     def race(feature, models, call):
         return feature, "scikit-learn", {name: partial(call, model) for name, model in models.items()}
@@ -120,11 +120,6 @@ def estimators(draw):
     for kind, y in (("Regressor", product), ("Classifier", product > 0)):
         models = twins(kind, epochs=20, batch_size=64)
         yield race(f"{kind}.fit, 20 epochs on 5,000 rows", models, partial(fit, y=y))
-    yield race("predict on one row", models, lambda model: model.predict(x[:1]))
-    yield race("predict on 100,000 rows", models, lambda model: model.predict(x))
-    yield race("partial_fit on 1,000 rows", models, lambda model: model.partial_fit(x[:1000], y[:1000]))
-    models["theirs"].set_params(batch_size="auto")  # or it warns
-    yield race("partial_fit on one row", models, lambda model: model.partial_fit(x[:1], y[:1]))
 
 
 def overheads(options):
