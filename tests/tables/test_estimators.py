@@ -168,7 +168,7 @@ def test_a_wave_without_noise_is_followed_more_closely_than_by_two_neighbours():
     x = np.arange(0, 1805, 5)[:, None]
     x, new, y, new_y = train_test_split(x, x[:, 0] * np.sin(np.radians(x[:, 0])), test_size=0.2, random_state=0)
     ours, neighbours = (m.fit(x, y).score(new, new_y) for m in (rp.Regressor(random_state=0), KNeighborsRegressor(2)))
-    assert ours > neighbours
+    assert 1 - ours < (1 - neighbours) / 4  # half their RMSE
 
 
 def test_a_sparse_matrix_counts_as_its_dense_array():

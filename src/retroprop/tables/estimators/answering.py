@@ -78,8 +78,8 @@ def ensemble_outputs(ensemble: Ensemble, parsed: Parsed, n_jobs: int | None) -> 
     answerer, members = _answerers.get(ensemble), [*ensemble.members._modules.values()]
     if not (answerer and answerer.snapshot and answerer.snapshot.matches(members)):
         answerer = _answerers[ensemble] = _Answerer(members)
-    shares = ensemble.shares.tolist()
-    shares = np.divide(shares, sum(shares))
+    given = ensemble.shares.tolist()
+    shares = np.divide(given, sum(given))
     if len(shares) != len(members) or parsed.encoding.width != answerer.inputs:
         raise ValueError("net_ was changed, and no longer fits its shares or the table's columns")
     outputs = np.zeros((len(parsed.numbers), answerer.outputs))

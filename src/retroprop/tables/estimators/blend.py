@@ -91,7 +91,7 @@ class Contest:
         inputs, y = cache(self._inputs), torch.from_numpy(self._filled(self.targets.values, "edge")).to(self.like)
         settings = []
         for candidate, batch_size in zip(self.candidates, self.batch_sizes, strict=True):
-            x = inputs(candidate.ramp_step)
+            x = inputs(candidate.ramp_step, candidate.input_scale)
             sizes = [x.shape[1], *candidate.hidden_layers, y.shape[1]]
             plain = Shape(Architecture.of(sizes, candidate.activation, self.targets.output))
             options = self.options | candidate.recipe() | {"batch_size": batch_size}
@@ -105,11 +105,11 @@ class Contest:
             settings.append(setting._replace(labels={"candidate": candidate.name} | setting.labels | labels))
         return replace(grid, settings=settings, scored=False)
 
-    def _inputs(self, ramp_step: int) -> Tensor:
+    def _inputs(self, ramp_step: int, scale: float) -> Tensor:
         parsed = self.parsed._replace(encoding=self.parsed.encoding.thinned(ramp_step))
         width, dtype = parsed.encoding.width, str(self.like.dtype).removeprefix("torch.")
         padding = (self._spare_rows, padded_width(width) - width)
-        return torch.from_numpy(parsed.inputs(dtype, padding=padding)).to(self.like)
+        return torch.from_numpy(parsed.inputs(dtype, padding=padding)).mul_(scale).to(self.like)
 
     def _gated(self, sizes: list[int], candidate: Candidate) -> Shape:
         assert candidate.gates
@@ -143,8 +143,9 @@ class Contest:
     def _plain(self, net: Any, candidate: Candidate, encoding: Encoding) -> Layered:
         """A net that gives the same answers, without gates or padding, on the inputs of this encoding."""
         net = net.folded() if candidate.gates else net
-        network, parts = inspect(net), encoding.parts_of(self.parsed.encoding.thinned(candidate.ramp_step))
-        weights = rewired(network.plain_architecture, network.read(), *parts)
+        network = inspect(net)
+        places, factors = encoding.parts_of(self.parsed.encoding.thinned(candidate.ramp_step))
+        weights = rewired(network.plain_architecture, network.read(), places, factors * candidate.input_scale)
         return build(with_inputs(network.plain_architecture, encoding.width), weights, net.seed)
 
 

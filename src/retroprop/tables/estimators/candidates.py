@@ -19,6 +19,7 @@ class Candidate(NamedTuple):
     init_scale: float
     ramp_step: int = 0  # it joins so many neighbouring ramps into one, or at 0 takes none
     gates: Gates | None = None
+    input_scale: float = 1.0
     short_batches: bool = False
     optimizer: str | UpdateRule = adam((0.9, 0.99), decoupled=True)
     hidden_layers: tuple[int, ...] = (64, 64)
@@ -27,13 +28,21 @@ class Candidate(NamedTuple):
         return {"optimizer": self.optimizer, "lr": self.lr, "weight_decay": self.weight_decay}
 
 
-CANDIDATES = (
+_CANDIDATES = (
     Candidate("gated", 0.02, 0.03, "relu", 0.5, ramp_step=2, gates=Gates(0.02, 0.005, 0.3)),
     Candidate("sparse", 0.03, 0.01, "relu", 0.5, ramp_step=1, gates=Gates(0.04, 0.02, 0.5), hidden_layers=(32, 32)),
     Candidate("smooth", 0.01, 0.03, "silu", 1.0, short_batches=True),
 )
+# Sine units with high frequencies (Sitzmann and others 2020) follow a curve of many turns. In more dimensions, the rows
+# lie too far apart for that.
+_WAVY = Candidate("wavy", 0.01, 0.03, "sine", 1.0, input_scale=30.0, short_batches=True)
+_MOST_WAVY_INPUTS = 3
 # With too few rows to choose by, and for rows that come a few at a time.
 LONE_CANDIDATE = Candidate("lone", 0.01, 0.01, "silu", 0.5)
+
+
+def for_table(inputs: int) -> tuple[Candidate, ...]:
+    return (*_CANDIDATES, _WAVY) if inputs <= _MOST_WAVY_INPUTS else _CANDIDATES
 
 
 def overridden(candidates: tuple[Candidate, ...], chosen: dict[str, Any], full_batch: bool = False) -> list[Candidate]:
@@ -63,7 +72,8 @@ def automatic_batch_size(rows: int, short: bool = False) -> int:
     return usual // (4 if rows <= 300 else 2) if short else usual
 
 
-def automatic_epochs(rows: int, batch_rows: int) -> int:
+def automatic_epochs(rows: int, batch_rows: int, inputs: int) -> int:
     """About 1,500 updates for a small table, 20 epochs for a middling one, and 4 for a very large one."""
-    most = 200 if rows >= FEWEST_ROWS_TO_VALIDATE else 1000
+    # Nothing stops a net on very few rows. With few inputs it has little room to learn their noise, so it may go on.
+    most = 200 if rows >= FEWEST_ROWS_TO_VALIDATE else max(300, 2000 // inputs)
     return max(min(most, 1500 // ceil_div(rows, batch_rows)), min(20, 1_000_000 // rows), 4)

@@ -59,8 +59,10 @@ class Gated(nn.Module):
         return self.net.get_parameter("layers.0.weight") * (of_columns * self.input_gates * self.scales)
 
     def forward(self, x: Tensor) -> Tensor:
-        for number, (layer, activation) in enumerate(zip(self.net.layers, self.net.activations, strict=True)):
-            x = activation(layer(x) if number else functional.linear(x, self.first_weights(), layer.bias))
+        first, *rest = self.net.activations
+        x = first(functional.linear(x, self.first_weights(), self.net.get_parameter("layers.0.bias")))
+        for layer, activation in zip(list(self.net.layers)[1:], rest, strict=True):
+            x = activation(layer(x))
         return x
 
     @torch.no_grad()

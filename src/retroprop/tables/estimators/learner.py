@@ -35,7 +35,7 @@ class _FedEngine(CompiledEngine):
 
     @property
     def laid_out_weights(self) -> np.ndarray:
-        return self._arguments["state"][0, : self.plan.section_stride, 0]
+        return np.asarray(self._arguments["state"])[0, : self.plan.section_stride, 0]
 
 
 class Learner:

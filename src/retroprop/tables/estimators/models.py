@@ -92,12 +92,15 @@ class _Estimator(MultiOutputMixin, BaseEstimator, ABC):
         check_count("members", self.members, optional=True)
         self.preparation_, parsed = Preparation.fit_transform(table, weights, *self._column_choices())
         validates = self.early_stopping and len(y) >= candidates.FEWEST_ROWS_TO_VALIDATE
-        chosen = self._candidates(candidates.CANDIDATES if validates else (candidates.LONE_CANDIDATE,))
+        inputs = parsed.encoding.plain_width
+        chosen = self._candidates(candidates.for_table(inputs) if validates else (candidates.LONE_CANDIDATE,))
         optimizer = find_optimizer(chosen[0].optimizer)
         automatic = [candidates.automatic_batch_size(len(y), candidate.short_batches) for candidate in chosen]
         batch_sizes = [self._batch_size(None if optimizer.full_batch else size) for size in automatic]
         batch_size = batch_sizes[0]
-        epochs = candidates.automatic_epochs(len(y), batch_size or len(y)) if self.epochs is None else self.epochs
+        epochs = self.epochs
+        if epochs is None:
+            epochs = candidates.automatic_epochs(len(y), batch_size or len(y), inputs)
         check_count("epochs", epochs)
         options: dict[str, Any] = {"method": self.method, "epochs": epochs}
         options |= {"schedule": "cosine"} if "schedule" in optimizer.reads else {}

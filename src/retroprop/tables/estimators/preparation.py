@@ -13,7 +13,7 @@ from retroprop.tables.reading import limits
 from retroprop.tables.reading.columns import Columns
 
 Table: TypeAlias = pd.DataFrame | np.ndarray  # an array holds only numbers, with NaN for missing ones
-_NUMBERS_AT_ONCE = 2**17  # so that they stay in the cache
+_NUMBERS_AT_ONCE = 2**18  # so that they stay in the cache
 
 
 @dataclass(frozen=True)

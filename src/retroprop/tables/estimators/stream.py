@@ -115,7 +115,7 @@ class Stream:
             learner.keep()
 
     def _options(self, estimator: Any, targets: Targets) -> dict[str, Any]:
-        options = self.candidate.recipe() | {"method": estimator.method, "loss": targets.loss}
+        options: dict[str, Any] = self.candidate.recipe() | {"method": estimator.method, "loss": targets.loss}
         if options["lr"] and not estimator.lr:
             options["lr"] *= _RATE_SHARE
         if not isinstance(find_optimizer(options["optimizer"]), Search):
