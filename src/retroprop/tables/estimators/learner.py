@@ -67,7 +67,7 @@ class Learner:
         engine.advance(
             Chunk(0, epochs * engine.batching.per_epoch, order[None], np.full(epochs, rate), np.zeros(epochs))
         )
-        return engine.counter("status")[0] != DIVERGED
+        return engine.counter("status", 0) != DIVERGED
 
     def keep(self) -> None:
         engine = self._engine
@@ -104,7 +104,7 @@ class Learner:
         config = Config.of(architecture, self.options)
         rows = min(config.batch_size or _LONG_BATCH, _LONG_BATCH)  # the kernel is planned for a whole batch
         examples = Examples(*(torch.from_numpy(part[np.arange(rows) % len(x)]).to(weights) for part in (x, y)))
-        data = Data(examples, row_weights=torch.ones(1, rows, dtype=torch.float64))
+        data = Data(examples, row_weights=torch.ones(1, rows, dtype=torch.float64, device="cpu"))
         # A population keeps to one thread, and waking a team would take longer than a few rows do.
         problem = Problem.of(architecture, config, data, population=not isinstance(config.rule, Search))
         state = problem.starting_state(weights, data, config.settings(validates=False), 0)
@@ -120,7 +120,7 @@ class Learner:
             parts = zip(np.split(engine.plan.places, ends[:-1]), architecture.shapes, strict=True)
             first, *rest = (places.reshape(shape) for places, shape in parts)
             self._places = [first[:, :inputs].copy(), *rest]
-            if config.rule.built_in and all(f.built_in for f in self.net.activations):  # type: ignore[union-attr]
+            if weights.is_cpu and config.rule.built_in and all(f.built_in for f in self.net.activations):  # type: ignore[union-attr]
                 self._snapshot = Snapshot([self.net])
         engine.load(state)
         self._engine = engine
