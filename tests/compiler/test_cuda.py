@@ -32,19 +32,35 @@ def odd(s):
 
 
 SWEEPS = {
-    "members that stop": dict(sizes=[2, 2, 1], lr=[0.5, 2], target_loss=0.13, seeds=range(40), epochs=30),
-    "classes": dict(
-        sizes=[2, 3, 2], activation="gelu", output="softmax", loss="cross_entropy", optimizer="adam", lr=0.1
-    )
-    | dict(batch_size=3, validation_masks=np.eye(4)[:3], patience=1, dtype=torch.float32),
-    "odd operations": dict(sizes=[2, 3, 1], activation=rp.Activation(odd, lambda s, a: 1.0), row_weights=[1, 0, 2, 1])
-    | dict(momentum=0.5, shuffle_seed=3, validation=(x[:3], y[:3])),
-    "a wide net": dict(sizes=[2, 400, 1], lr=0.01, seeds=range(33)),
-    "dropout": dict(sizes=partial(module, "cpu"), batch_size=3, momentum=0.5, lr=0.05),
-    "a source": dict(sizes=[2, 3, 1], x=wave, y=None, batch_size=2, steps_per_epoch=3, dtype=torch.float32),
-    "random feedback": dict(sizes=[2, 3, 3, 1], feedback="random"),
-    "direct feedback": dict(sizes=[2, 3, 3, 1], feedback="direct", batch_size=2),
-    "own tables": dict(sizes=[2, 3, 1], x=torch.stack([x, -x, 2 * x]), y=torch.stack([y] * 3)),
+    "members that stop": {"sizes": [2, 2, 1], "lr": [0.5, 2], "target_loss": 0.13, "seeds": range(40), "epochs": 30},
+    "classes": {
+        "sizes": [2, 3, 2],
+        "activation": "gelu",
+        "output": "softmax",
+        "loss": "cross_entropy",
+        "optimizer": "adam",
+        "lr": 0.1,
+    }
+    | {"batch_size": 3, "validation_masks": np.eye(4)[:3], "patience": 1, "dtype": torch.float32},
+    "odd operations": {
+        "sizes": [2, 3, 1],
+        "activation": rp.Activation(odd, lambda s, a: 1.0),
+        "row_weights": [1, 0, 2, 1],
+    }
+    | {"momentum": 0.5, "shuffle_seed": 3, "validation": (x[:3], y[:3])},
+    "a wide net": {"sizes": [2, 400, 1], "lr": 0.01, "seeds": range(33)},
+    "dropout": {"sizes": partial(module, "cpu"), "batch_size": 3, "momentum": 0.5, "lr": 0.05},
+    "a source": {
+        "sizes": [2, 3, 1],
+        "x": wave,
+        "y": None,
+        "batch_size": 2,
+        "steps_per_epoch": 3,
+        "dtype": torch.float32,
+    },
+    "random feedback": {"sizes": [2, 3, 3, 1], "feedback": "random"},
+    "direct feedback": {"sizes": [2, 3, 3, 1], "feedback": "direct", "batch_size": 2},
+    "own tables": {"sizes": [2, 3, 1], "x": torch.stack([x, -x, 2 * x]), "y": torch.stack([y] * 3)},
 }
 
 

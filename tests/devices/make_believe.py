@@ -81,8 +81,8 @@ class Gpu(TorchFunctionMode):
         goes_there = bool(there) if asked is None else self._is_this(asked)
         if asked is not None and goes_there:
             kwargs["device"] = "cpu"
-            if "generator" in kwargs and kwargs["generator"] is not None:
-                raise RuntimeError(f"Expected a '{self.device.type}' device type for generator but found 'cpu'")
+        if goes_there and kwargs.get("generator") is not None:
+            raise RuntimeError(f"Expected a '{self.device.type}' device type for generator but found 'cpu'")
         result = func(*args, **kwargs)
         if name in _READS_PYTHON and goes_there != any(tensor is args[-1] for tensor in there):
             self._wait(result)

@@ -179,7 +179,7 @@ def records(device, folder):
 
 
 def wave(rows, update):
-    x = torch.rand(rows, 2)
+    x = torch.rand(rows, 2, device="cpu")
     return x, (x[:, :1] + update / 100).sin().abs()
 
 
@@ -187,7 +187,14 @@ def wave(rows, update):
 def sources(device, folder):
     options = {"updates": 12, "batch_size": 4}
     runs = [rp.train(net(device), wave, engine=engine, **options) for engine in (None, "matrix")]
-    return [*map(ending, runs), table_of(rp.sweep([2, 3, 1], wave, seeds=range(3), device=device, **options))]
+    mixing = torch.tensor([[0.25], [0.5]])  # on torch's default device, like the draws
+
+    def mixtures(rows):
+        return (x := torch.rand(rows, 2)), x @ mixing
+
+    # The loss is measured on draws from the device's own generator, so only the weights are the CPU's.
+    mixed = [list(rp.train(net(device), mixtures, engine=e, **options).net.parameters()) for e in (None, "matrix")]
+    return [*map(ending, runs), mixed, table_of(rp.sweep([2, 3, 1], wave, seeds=range(3), device=device, **options))]
 
 
 @scenario
@@ -220,8 +227,11 @@ def own_loop(device, folder):
 @scenario
 def derivatives(device, folder):
     return [
-        [rp.gradients(own, X, Y, method=way, row_weights=WEIGHTS), rp.row_gradients(own, X, Y, method=way)]
-        + [rp.jacobian(own, X, method=way)]
+        [
+            rp.gradients(own, X, Y, method=way, row_weights=WEIGHTS),
+            rp.row_gradients(own, X, Y, method=way),
+            rp.jacobian(own, X, method=way),
+        ]
         for own in (net(device), own_module(device).eval())
         for way in WAYS
     ]
@@ -257,7 +267,8 @@ def sweeps(device, folder):
     assert isinstance(ensemble, rp.Ensemble) and result.plot_curves()
     rp.save(ensemble, folder / "ensemble")
     further = rp.sweep([2, 3, 1], X, Y, resume=result, epochs=2)
-    return table_of(result), table_of(further), ensemble(X), result.weights, rp.load(folder / "ensemble")(X)
+    curves = further.curves().select_dtypes("number").to_numpy(float)
+    return table_of(result), table_of(further), ensemble(X), result.weights, curves, rp.load(folder / "ensemble")(X)
 
 
 @scenario
@@ -323,7 +334,8 @@ def data_and_searches(device, folder):
         "bool_in=0\nreal_in=1\nbool_out=1\nreal_out=0\ntraining_examples=1\nvalidation_examples=1\ntest_examples=1\n"
         "0.1 0\n0.2 1\n0.3 0\n"
     )
-    assert isinstance(split := datasets.series_split(), datasets.Split)
+    split = datasets.series_split()
+    assert isinstance(split, datasets.Split)
     tables = [
         datasets.xor(),
         datasets.and_(),
@@ -347,7 +359,8 @@ def data_and_searches(device, folder):
 def exercises(device, folder):
     assert rp.exercise.template("torch")
     rp.exercise.write(path := folder / "work.py", style="numpy", solved=True)
-    assert isinstance(report := rp.exercise.check(path), rp.exercise.ExerciseReport) and report.ok
+    report = rp.exercise.check(path)
+    assert isinstance(report, rp.exercise.ExerciseReport) and report.ok
     command("exercise check", path)
     command("exercise train", path, "xor", "--epochs", 2, "--log-dir", folder)
     return ending(rp.exercise.train(path, net(device), X, Y, epochs=1))

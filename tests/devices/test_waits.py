@@ -72,6 +72,13 @@ def test_a_launch_sends_back_one_number_however_many_members_there_are(members, 
     assert (found[1] - found[0]).tolist() == [10, 10, 10]
 
 
+def test_a_sweeps_curves_cost_no_launches(monkeypatch):
+    monkeypatch.setattr(loop, "_CHUNK_SECONDS", 1e6)
+    with make_believe() as gpu:
+        waits_of(gpu, lambda: rp.sweep([2, 2, 1], *table(4), epochs=64, seeds=range(3), device="cuda"))
+    assert gpu.driver.launches == 2  # one trains, and one measures
+
+
 def test_the_books_xor_takes_few_launches():
     with make_believe() as gpu:
         run = rp.train(net("cuda"), *rp.datasets.xor(), epochs=8000)

@@ -11,6 +11,7 @@ import torch
 
 from retroprop.formulas.catalogue import takes
 from retroprop.networks.architecture import Architecture, Layer
+from retroprop.networks.inputs import as_default
 
 INITS = ("scaled", "he", "book", "normal", "zeros")
 Init = str | Callable[[torch.Tensor], torch.Tensor | None]
@@ -70,7 +71,7 @@ def _named_draws(architecture: Architecture, seeds: np.ndarray, init: str) -> np
 def _own_draws(architecture: Architecture, seeds: np.ndarray, init: Callable) -> np.ndarray:
     """init(weight) fills or returns each layer's weights, after torch.manual_seed(seed). The thresholds are 0."""
     flat = torch.zeros(len(seeds), architecture.weight_count, dtype=torch.float64, device="cpu")
-    with _GENERATOR_LOCK, torch.random.fork_rng([]), torch.no_grad():
+    with _GENERATOR_LOCK, torch.random.fork_rng([]), torch.no_grad(), as_default("cpu"):
         for member, seed in zip(flat, seeds.tolist(), strict=True):
             torch.default_generator.manual_seed(seed)
             for layer in architecture.with_weights(member):

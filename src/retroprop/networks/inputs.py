@@ -1,5 +1,6 @@
 """Turns what users pass into tensors."""
 
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
 import numpy as np
@@ -51,6 +52,11 @@ def as_tensor(values: Any, dtype: torch.dtype, device: torch.device, name: str) 
     if values.is_mps and dtype == torch.float64:  # moving and widening in one call gives zeros in some releases
         values = values.cpu()
     return values.to(device, dtype)
+
+
+def as_default(device: torch.device | str) -> AbstractContextManager:
+    """Makes it torch's default device for a while. That slows every call, so it is done only if it changes anything."""
+    return nullcontext() if torch.device(device) == torch.get_default_device() else torch.device(device)
 
 
 def float64_device(device: torch.device) -> torch.device:

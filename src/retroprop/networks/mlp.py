@@ -41,8 +41,10 @@ class Layered(nn.Module):
 
     def forward(self, x: Any) -> Tensor:
         """The outputs for rows x, which may be a tensor, an array, a frame or a list."""
-        layers: Any = self._modules["layers"]  # Module.__getattr__ would cost as much as a small layer
-        a, weight = x, next(iter(layers)).weight
+        # ModuleList's __iter__ and Module's __getattr__ would cost as much as a small layer.
+        layers: Any = self._modules["layers"]._modules.values()  # type: ignore[union-attr]
+        first = next(iter(layers))
+        a, weight = x, first._parameters["weight"] if "weight" in first._parameters else first.weight  # noqa: SIM401
         ready = isinstance(x, Tensor) and x.dtype is weight.dtype and x.get_device() == weight.get_device()
         if not (ready or isinstance(x, torch.fx.Proxy)):
             a = as_tensor(x, weight.dtype, weight.device, "x")

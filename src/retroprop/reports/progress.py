@@ -116,7 +116,7 @@ class ProgressBars(Observer):
     def tick(self) -> None:
         for trainer in self.trainers:
             if loop := trainer.loop:
-                detail = f"epoch {loop.epoch:,}, running loss {loop.counter('running_loss', [0])[0]:.4g}"
+                detail = f"epoch {loop.epoch:,}, running loss {loop.engine.counter('running_loss', 0):.4g}"
                 self.bars.update(
                     trainer.config.method,
                     loop.progress - trainer.first_epoch,

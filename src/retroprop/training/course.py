@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
 from torch import Tensor
 
 
@@ -17,6 +18,7 @@ class Course:
     first_epoch: int = 0
     moments: deque[int] = field(default_factory=deque)  # those still ahead
     record: Callable[[int, Tensor], None] = lambda update, weights: None
+    curve_epochs: np.ndarray | None = None  # after these, the engine adds a point to the state's curves
 
     @property
     def is_over(self) -> bool:

@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 
 import numpy as np
 from torch import Tensor
@@ -102,6 +102,11 @@ class Loop:
         chunk = Chunk(
             self._position, last, self._orders(epochs), rate_factors(problem.config.schedule, epochs), measured
         )
+        if (marked := self.course.curve_epochs) is not None:
+            points, closing = np.full(len(epochs), -1, np.int32), marked - 1 - self.epoch
+            [inside] = np.nonzero((closing >= 0) & (closing < len(epochs)))
+            points[closing[inside]] = inside
+            chunk = chunk._replace(curve_points=points)
         if stream and problem.reads_rows:
             if self._read[0] != self.epoch:  # an epoch may take many chunks
                 seed = int(self._everyone.shuffle_seeds[0])
@@ -137,11 +142,3 @@ class Loop:
         else:
             self._everyone.put(self._active, stored)
         return self._everyone
-
-    def counter(self, name: str, members: Sequence[int] | np.ndarray) -> np.ndarray:
-        """One of the counters, of the members with these numbers."""
-        values = getattr(self._everyone.counters, name)[members]
-        places = self._active.searchsorted(members).clip(max=len(self._active) - 1)
-        is_active = self._active[places] == members
-        values[is_active] = self.engine.counter(name, places[is_active])
-        return values

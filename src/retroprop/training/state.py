@@ -55,6 +55,7 @@ class State:
     validation_weights: Tensor | None = None  # [members, validation rows]
     own_training: Examples | None = None  # a table for each member
     own_validation: Examples | None = None
+    curves: np.ndarray | None = None  # [members, points] in float32: the running loss after chosen epochs
 
     def __len__(self) -> int:
         return len(self.table)
@@ -105,8 +106,9 @@ class State:
         return replace(self, **parts)
 
     def put(self, members: Any, source: "State") -> None:
-        for name in ("weights", "optimizer_state", "kept", "table"):
-            getattr(self, name)[np.asarray(members)] = getattr(source, name)
+        for name in ("weights", "optimizer_state", "kept", "table", "curves"):
+            if (part := getattr(self, name)) is not None:
+                part[np.asarray(members)] = getattr(source, name)
 
     def padded(self, multiple: int) -> "State":
         """Filled up with copies of the last member, which stop when it does."""

@@ -77,7 +77,7 @@ class SeededFactory(Factory):
     def __call__(self, seed: int) -> nn.Module:
         return self.build(seed)  # type: ignore[call-arg]
 
-    def with_stream(self, seed: int) -> tuple[nn.Module, Tensor]:
+    def with_generator(self, seed: int) -> tuple[nn.Module, Tensor]:
         return self(seed), torch.get_rng_state()
 
     def starts(self, seeds: np.ndarray, first: Network) -> tuple[Tensor, bool]:

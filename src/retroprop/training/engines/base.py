@@ -25,6 +25,7 @@ class Chunk(NamedTuple):
     measured: np.ndarray  # [epochs]: 1 where the training loss must be measured, and else 0
     batches: Batches | None = None  # the rows of the chunk's one epoch, if Python reads them
     sample: Examples | None = None  # in place of the problem's, if its source drifts
+    curve_points: np.ndarray | None = None  # [epochs] in int32: the point of the state's curves that each is, or -1
 
 
 class Engine(ABC):

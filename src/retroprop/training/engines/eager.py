@@ -264,4 +264,7 @@ class EagerEngine(Engine, Runner):
     def finish_epoch(self, epoch: int, keep: np.ndarray, losses: tuple) -> None:
         chosen = torch.from_numpy(keep).to(self.problem.device)[:, None]
         self.state.kept = torch.where(chosen, self.state.weights, self.state.kept)
+        if self.state.curves is not None and (points := self._chunk.curve_points) is not None and points[epoch] >= 0:
+            with np.errstate(over="ignore"):
+                self.state.curves[:, points[epoch]] = self.counters.running_loss
         self._history.append([np.ravel(loss)[0] for loss in losses])

@@ -114,20 +114,29 @@ class Block:
             course, recorder = Course(done, end.updates, epoch), self.recorder(engine.name, state)
             if recorder:
                 course.moments, course.record = deque(recorder.request.moments.tolist()), recorder.take
-            loop, known = Loop(engine, state, epoch, batch, course), self.earlier.curves.shape[1] if self.earlier else 0
-            for point in range(known, curves.shape[1] if len(curves) else 0):
-                loop.advance_to(int(self.curve_epochs[point]), halt)
-                if not halt.is_set():
-                    with np.errstate(over="ignore"):
-                        curves[:, point] = loop.counter("running_loss", np.flatnonzero(self.has_curve))
+            known = self.earlier.curves.shape[1] if self.earlier else 0
+            if curves[:, known:].size:
+                course.curve_epochs = self.curve_epochs[known:]
+                state.curves = np.repeat(_running_losses(state), len(course.curve_epochs), 1)
+            loop = Loop(engine, state, epoch, batch, course)
             loop.advance_to(end.epoch + 1, halt)
-            self._train_past_near_ties(engine, state := loop.state(), halt)
+            state, has_ended = loop.state(), course.is_over or not halt.is_set()
+            if course.curve_epochs is not None:
+                curves[:, known:] = self._curves(state, course.curve_epochs, math.inf if has_ended else loop.epoch)
+            self._train_past_near_ties(engine, state, halt)
             outcome = self._outcome(state, curves, engine.name, course.is_over or not halt.is_set())
             if recorder:
                 last = state.as_recorded()
                 last[torch.from_numpy(outcome.columns["status"] == STATUSES.index("interrupted"))] = math.nan
                 outcome.arrays.update({HISTORY + name: values for name, values in recorder.filled_with(last).items()})
         return outcome._replace(note=note or outcome.note)
+
+    def _curves(self, state: State, epochs: np.ndarray, reached: float) -> np.ndarray:
+        """Of the members that have one. Past a member's last epoch, its curve stays level."""
+        assert state.curves is not None
+        own = self.has_curve
+        curves = np.where(epochs > state.counters.epochs[own, None], _running_losses(state)[own], state.curves[own])
+        return np.where(epochs > reached, np.nan, curves)
 
     def recorder(self, engine: str, state: State) -> Recorder | None:
         def net() -> nn.Module:
@@ -183,3 +192,8 @@ class Block:
         columns["status"] = np.where(cut_short, STATUSES.index("interrupted"), status).astype(np.int8)
         arrays = progress_of(state, self.problem.config.keeps_best)
         return Outcome(self.members, weights.cpu().contiguous().numpy(), columns, curves, engine, note, arrays)
+
+
+def _running_losses(state: State) -> np.ndarray:
+    with np.errstate(over="ignore"):
+        return state.counters.running_loss[:, None].astype(np.float32)

@@ -49,6 +49,7 @@ class CompiledEngine(Engine):
             "state": launch.packed([state.weights, *state.optimizer_state.unbind(1), state.kept], feedback),
             "counters": launch.contiguous_lanes(state.table),
             "noise_seeds": launch.contiguous_lanes(state.noise_seeds) if self.plan.schedule.has_noise else None,
+            "curves": None if state.curves is None else launch.contiguous_lanes(state.curves),
             "blocks": len(state) // self.lanes,
             "records_history": int(not problem.population),
         }
@@ -74,7 +75,9 @@ class CompiledEngine(Engine):
         history = torch.empty(shape, dtype=torch.float64, device=device) if self.plan.schedule.cuda else np.empty(shape)
         members, epochs, rows = chunk.order.shape
         strides = {"order_member_stride": epochs * rows * (members > 1), "order_epoch_stride": rows * (epochs > 1)}
-        self._launch(chunk._asdict() | self._arguments | strides | {"history": history})
+        curves = None if chunk.curve_points is None else self._state.curves
+        outputs = {"history": history, "curve_length": 0 if curves is None else curves.shape[1]}
+        self._launch(chunk._asdict() | self._arguments | strides | outputs)
         return on_host(history[: int(self.counter("epochs", 0)) - epochs_before, :, 0]) if records else _NO_HISTORY
 
     def _column(self, name: str) -> Any:
@@ -93,8 +96,15 @@ class CompiledEngine(Engine):
         return self._launch.unpacked(self._arguments["state"], 1)[:, 0]
 
     def store(self) -> State:
-        members = len(self._state)
         sections = self._launch.unpacked(self._arguments["state"], self.plan.sections.index("kept") + 1)
         weights, optimizer_state, kept = sections[:, 0], sections[:, 1:-1], sections[:, -1]
-        table = on_host(self._arguments["counters"]).transpose(0, 2, 1).copy().reshape(members, -1)
-        return replace(self._state, weights=weights, optimizer_state=optimizer_state, kept=kept, table=table)
+        table, curves = map(self._by_member, ("counters", "curves"))
+        return replace(
+            self._state, weights=weights, optimizer_state=optimizer_state, kept=kept, table=table, curves=curves
+        )
+
+    def _by_member(self, name: str) -> Any:
+        """A copy on the host, as [members, entries]."""
+        if (lanes := self._arguments[name]) is None:
+            return None
+        return on_host(lanes).transpose(0, 2, 1).copy().reshape(len(self._state), -1)

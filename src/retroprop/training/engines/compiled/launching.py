@@ -2,7 +2,8 @@
 
 import math
 import threading
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache
 from typing import Any
@@ -63,7 +64,9 @@ class Program:
         """New code first runs beside eager torch. A gap of NaN tells nothing, so the next use checks again."""
         on_cpu = not self.plan.schedule.cuda
         if not (self.checked or self.fault or (on_cpu and not self.kernel.is_new)):
-            if (gap := gap_to_torch()) > tolerance:
+            with nullcontext() if on_cpu else _without_cudnn():
+                gap = gap_to_torch()
+            if gap > tolerance:
                 self.fault = f"the compiled code differs from eager torch by {gap:.2g} of the result"
             elif gap <= tolerance:
                 self.checked = True
@@ -71,6 +74,16 @@ class Program:
                     self.kernel.keep()
         if self.fault:
             raise NotCompilable(self.fault)
+
+
+@contextmanager
+def _without_cudnn() -> Iterator[None]:
+    """Its convolutions round float32 to ten bits by default, which would look like a fault in ours."""
+    enabled, torch.backends.cudnn.enabled = torch.backends.cudnn.enabled, False
+    try:
+        yield
+    finally:
+        torch.backends.cudnn.enabled = enabled
 
 
 @lru_cache(maxsize=256)

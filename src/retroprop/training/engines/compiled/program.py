@@ -8,7 +8,7 @@ from retroprop.compiler.buffers import Buffer
 from retroprop.compiler.graph import ROWS
 from retroprop.compiler.routine import Routine
 from retroprop.compiler.tiles import Span
-from retroprop.compiler.values import Array, Index, Machine, Value, Variable, where
+from retroprop.compiler.values import INDEX, Array, Index, Machine, Value, Variable, where
 from retroprop.training.engines.base import HISTORY
 from retroprop.training.engines.compiled.feeding import Block, Drawer, Feeder
 from retroprop.training.engines.compiled.plan import LIVE, LOSS, NOISE, OPENS, SETTINGS, SHARE, Plan, Variant
@@ -16,12 +16,12 @@ from retroprop.training.epochs import Batching, MicroBatch, Runner, train_chunk
 from retroprop.training.state import COLUMN, Counters
 
 ARRAYS = (
-    *("state", "counters", "history", "order", "rate_factors", "measured", "noise_seeds"),
+    *("state", "counters", "history", "order", "rate_factors", "measured", "noise_seeds", "curves", "curve_points"),
     *(f"{table}_{part}" for table in ("batches", "training", "validation") for part in ("x", "y", "weights")),
 )
 INTEGERS = (
     *("blocks", *Batching._fields, "first", "last", "order_member_stride", "order_epoch_stride"),
-    *("batches_rows", "training_rows", "validation_rows", "records_history"),
+    *("batches_rows", "training_rows", "validation_rows", "records_history", "curve_length"),
 )
 
 
@@ -206,6 +206,11 @@ class KernelRunner(Runner):
                 history: Array = machine.members_array("history", "float64", epoch, len(HISTORY))
                 for column, loss in enumerate(losses):
                     history.store(column, loss)
+            with machine.when((length := machine.integer("curve_length")) > 0):
+                point = machine.array("curve_points", "int32").load(epoch).to(INDEX)
+                with machine.when(point >= 0):
+                    curves = machine.members_array("curves", "float32", self.block.number, length)
+                    curves.store(point, self._own.running_loss.value)
 
     def _each_vector(self) -> Iterator[tuple[Index, Value]]:
         width = self.schedule.tiling.width
