@@ -1,6 +1,7 @@
 """What the diagrams of a net share: where the neurons stand, and the weights as lines between them."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from matplotlib.axes import Axes
@@ -25,7 +26,7 @@ def draw_weights(ax: Axes, below: np.ndarray, above: np.ndarray, w: np.ndarray, 
 
 
 def weights_key() -> list[Line2D]:
-    styles = {"positive weight": _POSITIVE, "negative weight": _NEGATIVE}
+    styles: dict[str, Any] = {"positive weight": _POSITIVE, "negative weight": _NEGATIVE}
     return [Line2D([], [], color=colour, linestyle=dash, label=label) for label, (colour, dash) in styles.items()]
 
 

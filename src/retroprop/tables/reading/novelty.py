@@ -53,7 +53,7 @@ def _outside_ranges(columns: Columns | None, ranges: np.ndarray, numbers: np.nda
         return []
     counts, present = outside.sum(0), (~np.isnan(numbers)).sum(0)
     findings = []
-    for k in np.flatnonzero((counts > 0) & (2 * counts >= present)):
+    for k in np.flatnonzero((counts > 0) & (2 * counts >= present)).tolist():
         column = columns.by_first_number.get(k) if columns else Column(str(k), "number", "")
         if column:  # a date or a time is judged by its first number, which counts the days or the hours
             findings.append(
