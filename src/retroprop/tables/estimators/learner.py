@@ -114,13 +114,13 @@ class Learner:
         engine, note = choose_engine(problem, state)
         if note:
             warnings.warn(note, RuntimeWarning, stacklevel=2)
-        if isinstance(engine, CompiledEngine):
+        if isinstance(engine, CompiledEngine) and problem.population:
             engine = _FedEngine(problem, engine.plan)
             ends = np.cumsum([math.prod(shape) for shape in architecture.shapes])
             parts = zip(np.split(engine.plan.places, ends[:-1]), architecture.shapes, strict=True)
             first, *rest = (places.reshape(shape) for places, shape in parts)
             self._places = [first[:, :inputs].copy(), *rest]
-            if weights.is_cpu and config.rule.built_in and all(f.built_in for f in self.net.activations):  # type: ignore[union-attr]
+            if weights.is_cpu and all(own.built_in for own in (problem.update_rule, *self.net.activations)):
                 self._snapshot = Snapshot([self.net])
         engine.load(state)
         self._engine = engine
