@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import DataLoader, Dataset, Subset, TensorDataset, default_collate
 
+from retroprop.networks.inputs import as_default
 from retroprop.training.streams.base import Batches, Check, Stream
 
 _DATASET_BATCH = 1024
@@ -52,6 +53,12 @@ class Reader:
         return self._passes[epoch]
 
     def _read(self) -> tuple[Tensor, Tensor, list[int]]:
+        """A loader draws on the default device, which must be its generator's."""
+        generator = self._loader.generator
+        with as_default(generator.device if generator else "cpu"):
+            return self._one_pass()
+
+    def _one_pass(self) -> tuple[Tensor, Tensor, list[int]]:
         loader = self._loader
         tensors = tensors_of(loader.dataset)
         if tensors and loader.collate_fn is default_collate and loader.batch_sampler is not None:

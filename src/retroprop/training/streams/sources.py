@@ -141,7 +141,9 @@ def _shaped_like(given: Tensor, checked: Tensor) -> Tensor:
 
 @contextmanager
 def _seeded(*numbers: int) -> Iterator[None]:
-    with _generator, torch.random.fork_rng([]):
+    uses_a_gpu = torch.cuda.is_initialized()  # where a source may draw too
+    with _generator, torch.random.fork_rng(None if uses_a_gpu else []):
         entropy = [number % 2**64 for number in numbers]
-        torch.default_generator.manual_seed(int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0]))
+        seed = int(np.random.SeedSequence(entropy).generate_state(1, np.uint64)[0])
+        (torch.manual_seed if uses_a_gpu else torch.default_generator.manual_seed)(seed)
         yield
