@@ -1,7 +1,6 @@
 """`retroprop exercise`."""
 
 import math
-import shlex
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -11,6 +10,7 @@ from typer import Argument, Option
 from retroprop.cli import options
 from retroprop.cli.problem import load_problem
 from retroprop.exercise import templates
+from retroprop.files import for_shell
 
 _Work = Annotated[Path, Argument(metavar="[FILE]", help="Your solved exercise, which is run as Python.")]
 _FILE = Path(templates.FILE_NAME)
@@ -34,7 +34,7 @@ def write(
         return
     path = templates.write(out, style, solved=solved)
     print(f"Wrote {path}. {'Try' if solved else 'Fill in its five parts, and then run'}:")
-    print(f"  retroprop exercise check {shlex.quote(str(path))}")
+    print(f"  retroprop exercise check {for_shell(path)}")
 
 
 @exercise.command()
@@ -89,10 +89,10 @@ def train(
     reading |= {"header": header, "date_order": date_order, "missing": missing}
     problem = load_problem(data, target, task, categorical, ignore, None, "book", **reading)
     [sizes] = problem.sizes([layers] if layers else [], [hidden] if hidden else [])
-    rows = torch.as_tensor(problem.x), torch.as_tensor(problem.y)
+    rows = torch.as_tensor(problem.x, device="cpu"), torch.as_tensor(problem.y, device="cpu")
     epochs = math.ceil(_UPDATES / math.ceil(len(problem.x) / batch_size)) if epochs is None else epochs
     recipe: dict[str, Any] = {"lr": lr, "epochs": epochs, "batch_size": batch_size, "shuffle": False}
-    own, twin = (MLP(sizes, init="book", seed=seed, dtype=torch.float64) for _ in range(2))
+    own, twin = (MLP(sizes, init="book", seed=seed, dtype=torch.float64, device="cpu") for _ in range(2))
     print(f"{own.extra_repr()}, on {len(problem.x):,} rows\n{problem.scaling}".strip(), flush=True)
     yours = training.train(file, own, *rows, log_dir=log_dir, **recipe)
     _show_beside(yours, single.train(twin, *rows, progress=False, **recipe), rows)

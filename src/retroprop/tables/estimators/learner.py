@@ -30,8 +30,8 @@ class _FedEngine(CompiledEngine):
         rows = len(x)
         self.batching = Batching.of(rows, self.problem.config.batch_rows(rows), self.plan.schedule.tiling.rows)
         self._arguments |= self.batching._asdict()
-        self._arguments |= {"training_x": x, "training_y": y, "training_rows": rows}
-        self._arguments["training_weights"] = row_weights.repeat(self.lanes)
+        self._arguments |= {"batches_x": x, "batches_y": y, "batches_rows": rows}
+        self._arguments["batches_weights"] = row_weights.repeat(self.lanes)
 
     @property
     def laid_out_weights(self) -> np.ndarray:
@@ -67,7 +67,7 @@ class Learner:
         engine.advance(
             Chunk(0, epochs * engine.batching.per_epoch, order[None], np.full(epochs, rate), np.zeros(epochs))
         )
-        return engine.counter("status")[0] != DIVERGED
+        return engine.counter("status", 0) != DIVERGED
 
     def keep(self) -> None:
         engine = self._engine
@@ -98,12 +98,13 @@ class Learner:
         """From the net's weights as they are now."""
         self._rest()
         network, inputs = inspect(self.net), self.net.sizes[0]
+        network.require_plain("partial_fit")
         weights = rewired(network.plain_architecture, network.read(), first_of(inputs, x.shape[1]))[None]
         architecture = with_inputs(network.plain_architecture, x.shape[1])
         config = Config.of(architecture, self.options)
         rows = min(config.batch_size or _LONG_BATCH, _LONG_BATCH)  # the kernel is planned for a whole batch
         examples = Examples(*(torch.from_numpy(part[np.arange(rows) % len(x)]).to(weights) for part in (x, y)))
-        data = Data(examples, row_weights=torch.ones(1, rows, dtype=torch.float64))
+        data = Data(examples, row_weights=torch.ones(1, rows, dtype=torch.float64, device="cpu"))
         # A population keeps to one thread, and waking a team would take longer than a few rows do.
         problem = Problem.of(architecture, config, data, population=not isinstance(config.rule, Search))
         state = problem.starting_state(weights, data, config.settings(validates=False), 0)
@@ -119,7 +120,7 @@ class Learner:
             parts = zip(np.split(engine.plan.places, ends[:-1]), architecture.shapes, strict=True)
             first, *rest = (places.reshape(shape) for places, shape in parts)
             self._places = [first[:, :inputs].copy(), *rest]
-            if config.rule.built_in and all(f.built_in for f in self.net.activations):  # type: ignore[union-attr]
+            if weights.is_cpu and config.rule.built_in and all(f.built_in for f in self.net.activations):  # type: ignore[union-attr]
                 self._snapshot = Snapshot([self.net])
         engine.load(state)
         self._engine = engine
