@@ -38,10 +38,13 @@ def commands_of(page):
 
 
 def anchors_of(page):
-    """As GitHub makes them from the headings."""
-    prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.DOTALL | re.MULTILINE)
-    headings = re.findall(r"^#+ (.*)", prose, re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings}
+    """As Jupyter, or else GitHub, makes them from the headings."""
+    if page.suffix == ".ipynb":
+        prose = "\n".join(cell.source for cell in nbformat.read(page, 4).cells if cell.cell_type == "markdown")
+    else:
+        prose = re.sub(r"^```.*?^```", "", page.read_text("utf-8"), flags=re.DOTALL | re.MULTILINE)
+        prose = re.sub(r"[^\w\n #-]", "", prose.lower())
+    return {heading.replace(" ", "-") for heading in re.findall(r"^#+ (.*)", prose, re.MULTILINE)}
 
 
 def run(*arguments, cwd):
