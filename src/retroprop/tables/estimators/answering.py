@@ -54,7 +54,7 @@ class _Answerer:
             self.groups.append((places, width, _answers(with_inputs(architecture, width), weights)))
         # A user's own activation may read a variable that changes.
         built_in = all(f.built_in for net in members for f in net.activations)
-        self.snapshot = Snapshot(members) if built_in and weights.is_cpu and not edited else None
+        self.snapshot = Snapshot(members) if built_in and networks[0].like.is_cpu and not edited else None
 
 
 def _flat_weights(net: Any) -> Tensor:
@@ -79,8 +79,8 @@ def ensemble_outputs(ensemble: Ensemble, parsed: Parsed, n_jobs: int | None) -> 
     answerer, members = _answerers.get(ensemble), [*ensemble.members._modules.values()]
     if not (answerer and answerer.snapshot and answerer.snapshot.matches(members)):
         answerer = _answerers[ensemble] = _Answerer(members)
-    shares = ensemble.shares.tolist()
-    shares = np.divide(shares, sum(shares))
+    given = ensemble.shares.tolist()
+    shares = np.divide(given, sum(given))
     if len(shares) != len(members) or parsed.encoding.width != answerer.inputs:
         raise ValueError("net_ was changed, and no longer fits its shares or the table's columns")
     outputs = np.zeros((len(parsed.numbers), answerer.outputs))
