@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN = .venv/bin
 INSTALL = $(BIN)/python -m pip install --quiet --constraint constraints.txt
 
-.PHONY: book test slow fuzz examples lint bench gpu
+.PHONY: book test slow fuzz examples lint bench gpu arm
 
 book: .venv/.package
 	$(BIN)/retroprop book
@@ -31,9 +31,10 @@ bench: .venv/.extras
 	$(BIN)/python -m experiments.benchmarks $(ARGS)
 
 gpu: .venv/.extras
-	$(BIN)/python -c "import torch; assert torch.cuda.is_available(), 'torch finds no CUDA device'"
-	$(BIN)/pytest -q -m gpu
-	$(BIN)/python -m experiments.benchmarks gpu
+	@$(BIN)/python -m tests.devices.report
+
+arm:
+	bash .ci/arm $(ARGS)
 
 .venv/.package: pyproject.toml constraints.txt
 	test -x $(BIN)/python || $(PYTHON) -m venv .venv

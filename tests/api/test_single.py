@@ -1,6 +1,5 @@
 import math
 import os
-import pty
 import subprocess
 import sys
 
@@ -167,10 +166,11 @@ def test_compare_refuses_two_engines_for_one_way():
         rp.compare(mlp(SIZES), X, Y, engine=["kernel", "matrix"])
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="needs a pseudo-terminal")
 def test_a_progress_bar_shows_on_a_terminal_only():
     code = "import time, retroprop as rp; pause = lambda run: time.sleep(0.1)\n"
     code += "rp.train(rp.MLP([2, 1]), *rp.datasets.xor(), epochs=15, engine='matrix', callback=pause)"
-    ours, theirs = pty.openpty()
+    ours, theirs = os.openpty()
     with subprocess.Popen(
         [sys.executable, "-c", code], stderr=theirs, env=os.environ | {"TERM": "xterm"}
     ) as on_terminal:

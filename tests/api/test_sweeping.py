@@ -1,10 +1,10 @@
 import os
-import signal
 import time
 
 import joblib
 import numpy as np
 import pandas as pd
+import psutil
 import pytest
 import torch
 from scipy.stats import binomtest
@@ -200,7 +200,7 @@ def test_a_dask_cluster_with_a_users_activation_and_a_killed_worker(monkeypatch)
 
         def kill_a_worker(results, outcome):
             if victims:
-                os.kill(victims.pop(), signal.SIGKILL)
+                psutil.Process(victims.pop()).kill()
             add(results, outcome)
 
         monkeypatch.setattr(Results, "add", kill_a_worker)

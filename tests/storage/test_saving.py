@@ -177,5 +177,5 @@ def test_a_kill_during_a_save_leaves_the_old_file_whole(path):
     code = "import os, retroprop as rp; os.fsync = lambda _: os.kill(os.getpid(), 9)\n"
     code += f"rp.save(rp.MLP([9, 9]), {str(path)!r})"
     with python(code, background=True) as process:
-        assert process.wait() == -9
+        assert abs(process.wait()) == 9  # on Windows, it is positive
     assert gap(rp.load(path), mlp([3, 2])) == 0

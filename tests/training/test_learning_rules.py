@@ -130,6 +130,15 @@ def test_a_run_with_a_rule_and_rates_is_saved_and_resumed(tmp_path):
     assert_same_weights(loaded.net, rp.train(new_net(), X, Y, epochs=5, **options).net)
 
 
+def test_a_nameless_rule_and_schedule_are_told_apart_in_a_file(tmp_path):
+    own = {"learning_rule": lambda layers, y: oja(layers, y), "schedule": lambda epoch: 0.5}
+    rp.save(rp.train(new_net(), X, Y, epochs=1, lr=0.001, **own), tmp_path / "run")
+    recipe = rp.load(tmp_path / "run", formulas=list(own.values())).recipe
+    assert (recipe.learning_rule, recipe.schedule) == tuple(own.values())
+    with pytest.raises(ValueError, match="your own learning rule"):
+        rp.load(tmp_path / "run", formulas=[own["schedule"]])
+
+
 class Residual(nn.Module):
     def __init__(self):
         super().__init__()

@@ -22,7 +22,7 @@ from retroprop.networks.mlp import MLP
 from retroprop.reports.figures.curves import loss_curves
 from retroprop.reports.figures.drawings import MOST_NUMBERED_NEURONS, network
 from retroprop.reports.figures.film import Film
-from retroprop.reports.numbers import flat, listed  # noqa: F401
+from retroprop.reports.numbers import flat
 from retroprop.reports.terminal import Sheet
 from retroprop.training.config import Config
 from retroprop.training.interruption import Interrupted

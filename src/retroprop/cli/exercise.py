@@ -104,7 +104,8 @@ def train(
 def _show_beside(yours: Any, ours: Any, rows: Any) -> None:
     from torch.nn.utils import parameters_to_vector
 
-    from retroprop.book.lesson import listed, mark
+    from retroprop.book.lesson import mark
+    from retroprop.reports.numbers import listed
     from retroprop.reports.terminal import Sheet, show
 
     runs = {"yours": yours, "the library's": ours}

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from typing import Any
 
 from retroprop.formulas.activations import ACTIVATIONS, Activation, leaky_relu
-from retroprop.formulas.catalogue import family_of, name_of
+from retroprop.formulas.catalogue import family_of, name_of, takes
 from retroprop.formulas.losses import LOSSES, Loss, Objective, huber
 from retroprop.formulas.schedules import Schedule
 from retroprop.formulas.step import Step, perceptron_loss, step_activation
@@ -34,7 +34,7 @@ def reference(formula: Any) -> dict[str, Any]:
     kind, name = _kind_and_name(formula)
     if isinstance(formula, Schedule):
         return {"kind": kind, "arguments": list(asdict(formula).values())}
-    if isinstance(formula, Objective) or kind == "schedule":
+    if isinstance(formula, Objective) or kind in ("schedule", "learning rule"):
         return {"kind": kind, "own": name}
     if _BUILT_IN[kind].get(name) == formula:
         return {"kind": kind, "built_in": name}
@@ -64,8 +64,7 @@ def resolve(stored: dict[str, Any], own: Iterable[Any]) -> Any:
         formula = Objective(given) if kind == "loss" and callable(given) else given
         if _kind_and_name(formula) == (kind, stored["own"]):
             return formula
-    noun = "schedule or learning rule" if kind == "schedule" else kind  # both are plain functions
-    raise MissingFormula(f"it uses your own {noun} {stored['own']!r}; pass that in: rp.load(path, formulas=[...])")
+    raise MissingFormula(f"it uses your own {kind} {stored['own']!r}; pass that in: rp.load(path, formulas=[...])")
 
 
 def check_distinct(formulas: Iterable[Any]) -> None:
@@ -80,8 +79,9 @@ class MissingFormula(ValueError):
 
 
 def _kind_and_name(formula: Any) -> tuple[str, str]:
-    kind = next((kind for family, kind in _KINDS.items() if isinstance(formula, family)), "schedule")
-    return kind, name_of(formula, "custom") if kind == "schedule" else formula.name
+    if kind := next((kind for family, kind in _KINDS.items() if isinstance(formula, family)), None):
+        return kind, formula.name
+    return "schedule" if takes(formula, 1) else "learning rule", name_of(formula, "custom")
 
 
 def _function_of(formula: Any) -> Any:
