@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from torch import Tensor
@@ -72,7 +73,8 @@ class Results:
             found[name] = whole = parts[0].new_full((len(self.grid), *shape), math.nan)
             for members, own in zip(self.grid.members_of_kinds(), by_kind, strict=True):
                 if name in own:
-                    whole.numpy()[members, *map(slice, own[name].shape[1:])] = own[name].numpy()
+                    place: Any = members, *map(slice, own[name].shape[1:])
+                    whole.numpy()[place] = own[name].numpy()
         return found
 
     def records(self) -> dict[str, Tensor]:
