@@ -10,6 +10,7 @@ from retroprop.tables.reading.columns import Column, Columns
 
 _MARGIN = 0.05  # of a range's width: a value this near the range counts as inside it
 _MOST_NAMED = 5
+_SAMPLE_ROWS = 2000
 
 
 def number_ranges(numbers: np.ndarray) -> list[list[float]]:
@@ -48,8 +49,13 @@ def _unknown_levels(columns: Columns, codes: np.ndarray) -> list[str]:
 def _outside_ranges(columns: Columns | None, ranges: np.ndarray, numbers: np.ndarray) -> list[str]:
     low, high = ranges
     margin = _MARGIN * (high - low)
-    outside = (numbers < low - margin) | (numbers > high + margin)
-    if not outside.any():
+    least, most = low - margin, high + margin
+    if len(numbers) > 4 * _SAMPLE_ROWS:  # looking at every cell would take as long as predicting does
+        sample = numbers[:: len(numbers) // _SAMPLE_ROWS | 1]
+        if (((sample >= least) & (sample <= most)).mean(0) > 0.75).all():
+            return []
+    outside = (numbers < least) | (numbers > most)
+    if not np.count_nonzero(outside):
         return []
     counts, present = outside.sum(0), (~np.isnan(numbers)).sum(0)
     findings = []
