@@ -24,7 +24,7 @@ class Trial(NamedTuple):
     sizes: tuple[int, ...]
     rows: int
     alpha: float
-    news: str = ""  # what a failure here says, after the earlier trials have passed
+    hint: str = ""  # what a failure here says, after the earlier trials have passed
 
     @property
     def title(self) -> str:
@@ -33,7 +33,7 @@ class Trial(NamedTuple):
     def problem(self) -> tuple[MLP, Tensor, Tensor]:
         draw = np.random.default_rng(0).uniform
         x, t = (torch.from_numpy(draw(0.1, 0.9, (self.rows, n))) for n in (self.sizes[0], self.sizes[-1]))
-        return MLP(self.sizes, init="normal", seed=0, dtype=torch.float64), x, t
+        return MLP(self.sizes, init="normal", seed=0, dtype=torch.float64, device="cpu"), x, t
 
 
 # With layers of one size a transposed matrix still runs, and so its numbers give it away.
@@ -71,8 +71,8 @@ def _attempt(student: Student, trial: Trial) -> Attempt:
     try:
         report = report_on(hand_written(*trial.problem(), gradient, rate=trial.alpha))
     except StudentError as error:
-        return Attempt(trial.title, None, str(error), tuple(_causes(student, trial, error)), trial.news)
-    return Attempt(trial.title, report, "", report.diagnoses, trial.news)
+        return Attempt(trial.title, None, str(error), tuple(_causes(student, trial, error)), trial.hint)
+    return Attempt(trial.title, report, "", report.diagnoses, trial.hint)
 
 
 def _causes(student: Student, trial: Trial, error: StudentError) -> Iterator[Diagnosis]:

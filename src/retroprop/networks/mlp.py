@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from retroprop.display import repr_html
 from retroprop.networks.architecture import ActivationChoice, Architecture, Layer, sizes_text, unflatten
 from retroprop.networks.initialisation import Init, check_init, checked_seed, starting_weights
 from retroprop.networks.inputs import as_tensor, checked_device, checked_dtype
@@ -41,8 +42,10 @@ class Layered(nn.Module):
 
     def forward(self, x: Any) -> Tensor:
         """The outputs for rows x, which may be a tensor, an array, a frame or a list."""
-        layers: Any = self._modules["layers"]  # Module.__getattr__ would cost as much as a small layer
-        a, weight = x, next(iter(layers)).weight
+        # ModuleList's __iter__ and Module's __getattr__ would cost as much as a small layer.
+        layers: Any = self._modules["layers"]._modules.values()  # type: ignore[union-attr]
+        first = next(iter(layers))
+        a, weight = x, first._parameters["weight"] if "weight" in first._parameters else first.weight  # noqa: SIM401
         ready = isinstance(x, Tensor) and x.dtype is weight.dtype and x.get_device() == weight.get_device()
         if not (ready or isinstance(x, torch.fx.Proxy)):
             a = as_tensor(x, weight.dtype, weight.device, "x")
@@ -76,6 +79,8 @@ class Layered(nn.Module):
         if self.layers[k - 2].bias is None:
             raise ValueError(f"layer {k} has no thresholds")
         return self.get_parameter(f"layers.{k - 2}.bias").detach()[i - 1]
+
+    _repr_html_ = repr_html
 
     def extra_repr(self) -> str:
         return f"{sizes_text(self.sizes)}, {', '.join(f.name for f in self.activations)}"

@@ -14,6 +14,7 @@ from retroprop.networks.architecture import Architecture
 from retroprop.networks.notation import neuron_symbol, weight_symbol
 from retroprop.reports.explanation_page import Line, Section
 from retroprop.reports.explanation_values import Values
+from retroprop.reports.numbers import listed
 from retroprop.reports.terminal import Sheet
 
 _MOST_COLUMNS = 6  # of a matrix that fits a terminal
@@ -202,11 +203,6 @@ class Writer:
             yield _Weight(weight_symbol(k + 1, j + 1, i + 1), first, (i, j), i, a[j])
         for i in range(layer.outputs * layer.has_bias):
             yield _Weight(neuron_symbol("u", k + 2, i + 1), first + 1, i, i, None)
-
-
-def listed(values: Any) -> str:
-    numbers = torch.as_tensor(values, dtype=torch.float64).flatten().tolist()
-    return ", ".join(f"{number + 0:.6g}" for number in numbers)  # adding 0 turns −0 into 0
 
 
 def _number(value: Any) -> str:

@@ -20,7 +20,7 @@ from retroprop.networks.architecture import unflatten
 from retroprop.networks.inputs import as_tensor
 from retroprop.networks.inspection import inspect
 from retroprop.networks.notation import layer_title, parameter_symbols
-from retroprop.networks.preserving import copy_of
+from retroprop.networks.preserving import copy_of, float64_copy
 
 
 class WrongGradient(Exception):
@@ -37,7 +37,7 @@ class Subject(ABC):
     hand_name: str
 
     def __init__(self, module: nn.Module, x: Any) -> None:
-        self.module, self.x = copy_of(module).double(), x
+        self.module, self.x = float64_copy(module), x
         self.parameters = dict(self.module.named_parameters())
         self.trained = [name for name, parameter in self.parameters.items() if parameter.requires_grad]
         if not self.trained:
@@ -59,6 +59,13 @@ class Subject(ABC):
     @abstractmethod
     def losses(self, points: Tensor) -> Tensor:
         """The loss at each of [points, weights]."""
+
+    def _at_each(self, points: Tensor, loss: Callable[[], Tensor]) -> Tensor:
+        losses = []
+        for flat in points:
+            self.move_to(flat)
+            losses.append(loss())
+        return torch.stack(losses)
 
     @abstractmethod
     def gradients(self, flat: Tensor) -> tuple[dict[str, Tensor] | None, dict[str, Tensor]]:
@@ -115,11 +122,7 @@ class TapeSubject(Subject):
         self.problem = inspect(self.module), loss, x, y, row_weights
 
     def losses(self, points: Tensor) -> Tensor:
-        losses = []
-        for flat in points:
-            self.move_to(flat)
-            losses.append(modules.forward(*self.problem).lowered / len(self.x))
-        return torch.stack(losses)
+        return self._at_each(points, lambda: modules.forward(*self.problem).lowered / len(self.x))
 
     def gradients(self, flat: Tensor) -> tuple[dict[str, Tensor], dict[str, Tensor]]:
         self.move_to(flat)
@@ -157,11 +160,7 @@ class ModuleSubject(Subject):
             raise ValueError("this module answers differently each time; with dropout, call module.eval() first")
 
     def losses(self, points: Tensor) -> Tensor:
-        losses = []
-        for flat in points:
-            self.move_to(flat)
-            losses.append(self._loss())
-        return torch.stack(losses)
+        return self._at_each(points, self._loss)
 
     def _loss(self) -> Tensor:
         loss = self.objective(self.module)

@@ -1,5 +1,6 @@
 """A net that learns which columns matter."""
 
+import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -25,8 +26,9 @@ class Gates(NamedTuple):
     ramp_scale: float
 
     def l1(self, rows: int) -> dict[str, float]:
-        # A useless column's gradient is noise, which shrinks with the square root of the rows.
-        share = _GATE_SPEED / rows**0.5
+        # A useless column's gradient is noise, which shrinks with the square root of the rows. Rounding that to a
+        # power of 2 spares most later fits from tracing their step again.
+        share = _GATE_SPEED / 2 ** round(math.log2(rows) / 2)
         return {"column_gates": share * self.column_l1, "input_gates": share * self.input_l1}
 
 
@@ -57,8 +59,10 @@ class Gated(nn.Module):
         return self.net.get_parameter("layers.0.weight") * (of_columns * self.input_gates * self.scales)
 
     def forward(self, x: Tensor) -> Tensor:
-        for number, (layer, activation) in enumerate(zip(self.net.layers, self.net.activations, strict=True)):
-            x = activation(layer(x) if number else functional.linear(x, self.first_weights(), layer.bias))
+        first, *rest = self.net.activations
+        x = first(functional.linear(x, self.first_weights(), self.net.get_parameter("layers.0.bias")))
+        for layer, activation in zip(list(self.net.layers)[1:], rest, strict=True):
+            x = activation(layer(x))
         return x
 
     @torch.no_grad()
@@ -75,7 +79,7 @@ class SeededFactory(Factory):
     def __call__(self, seed: int) -> nn.Module:
         return self.build(seed)  # type: ignore[call-arg]
 
-    def with_stream(self, seed: int) -> tuple[nn.Module, Tensor]:
+    def with_generator(self, seed: int) -> tuple[nn.Module, Tensor]:
         return self(seed), torch.get_rng_state()
 
     def starts(self, seeds: np.ndarray, first: Network) -> tuple[Tensor, bool]:

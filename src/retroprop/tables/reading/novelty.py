@@ -6,10 +6,11 @@ from collections.abc import Sequence
 import numpy as np
 
 from retroprop.tables.reading import limits
-from retroprop.tables.reading.columns import Columns
+from retroprop.tables.reading.columns import Column, Columns
 
 _MARGIN = 0.05  # of a range's width: a value this near the range counts as inside it
 _MOST_NAMED = 5
+_SAMPLE_ROWS = 2000
 
 
 def number_ranges(numbers: np.ndarray) -> list[list[float]]:
@@ -48,21 +49,21 @@ def _unknown_levels(columns: Columns, codes: np.ndarray) -> list[str]:
 def _outside_ranges(columns: Columns | None, ranges: np.ndarray, numbers: np.ndarray) -> list[str]:
     low, high = ranges
     margin = _MARGIN * (high - low)
-    outside = (numbers < low - margin) | (numbers > high + margin)
-    if not outside.any():
+    least, most = low - margin, high + margin
+    if len(numbers) > 4 * _SAMPLE_ROWS:  # looking at every cell would take as long as predicting does
+        sample = numbers[:: len(numbers) // _SAMPLE_ROWS | 1]
+        if (((sample >= least) & (sample <= most)).mean(0) > 0.75).all():
+            return []
+    outside = (numbers < least) | (numbers > most)
+    if not np.count_nonzero(outside):
         return []
     counts, present = outside.sum(0), (~np.isnan(numbers)).sum(0)
-    # A date or a time is judged by the first of its numbers, which counts the days or the hours.
-    owners = [(c, not part) for c in columns.columns for part in range(len(c.number_names))] if columns else None
     findings = []
-    for k in np.flatnonzero((counts > 0) & (2 * counts >= present)):
-        column, judged = owners[k] if owners else (None, True)
-        if judged:
-            name, span = (
-                (repr(column.name), column.span(low[k], high[k])) if column else (k, f"{low[k]:g} to {high[k]:g}")
-            )
+    for k in np.flatnonzero((counts > 0) & (2 * counts >= present)).tolist():
+        column = columns.by_first_number.get(k) if columns else Column(str(k), "number", "")
+        if column:  # a date or a time is judged by its first number, which counts the days or the hours
             findings.append(
-                f"Column {name}: {counts[k]:,} of {present[k]:,} values lie outside the training range, {span}. "
-                "Predictions for those rows may be far off."
+                f"Column {repr(column.name) if columns else k}: {counts[k]:,} of {present[k]:,} values lie outside the "
+                f"training range, {column.span(low[k], high[k])}. Predictions for those rows may be far off."
             )
     return findings

@@ -30,6 +30,7 @@ from retroprop.training.sweeps.continuing import PROGRESS_BYTES, Earlier
 _CURVE_POINTS = 32
 _MOST_CURVES = 2**14
 _BLOCK_WORK = 2**28  # weight updates: enough to dwarf a block's start-up
+_MOMENT_WORK = 2**25  # likewise, for the pause at a recorded moment
 _BLOCK_NUMBERS = 2**19  # held at once for a block's members
 _TORCH_BLOCK_NUMBERS = 2**21  # more, since each of torch's operations takes long to start
 _READ_BLOCK_NUMBERS = 2**26
@@ -87,7 +88,6 @@ class Grid:
     own_rows: dict[Problem, Data] = field(default_factory=dict)  # for a table for each member
     earlier: Callable[[np.ndarray, np.ndarray], Earlier] | None = None  # of some members, and those with curves
     earlier_curve_epochs: tuple[int, ...] = ()
-    generator: Tensor | None = None  # torch's state after a loader's first pass, from which each block goes on
 
     def __len__(self) -> int:
         return len(self.settings) * self.replicates.size
@@ -157,13 +157,12 @@ class Grid:
         seeds, shuffle_seeds, starts, row_weights, held_out = (_pick(part, replicates) for part in self.replicates[1:])
         problem, _, _, (frozen, factory, built, init), place = chosen[0]
         starts = _pick(built, replicates) if starts is None else starts
-        stream, data = self.generator, self.data._replace(row_weights=row_weights, held_out=held_out)
+        generator, data = None, self.data._replace(row_weights=row_weights, held_out=held_out)
         if self.own_rows:
             problem, data = _with_own_rows(problem, data, self.own_rows[problem], replicates)
         if problem.module and not problem.population:  # the member trains in a module of its own
             factory = factory or Factory(partial(copy_of, problem.module.module))
-            own_module, own_stream = factory.with_stream(int(seeds[0]))
-            stream = own_stream if stream is None else stream
+            own_module, generator = factory.with_generator(int(seeds[0]))
             problem = replace(problem, module=inspect(own_module))
         has_curve = self.has_curve(members) if has_curve is None else has_curve
         return Block(
@@ -176,7 +175,7 @@ class Grid:
             self.curve_epochs,
             has_curve,
             self.scorings[chosen[0].problem],
-            stream,
+            generator,
             place,
             self.earlier(members, has_curve) if self.earlier else None,
             self.request,
@@ -206,7 +205,8 @@ class Grid:
                 else _even_share(total, _TORCH_BLOCK_NUMBERS // numbers, 1)
             )
         lanes = 64 if is_narrow(problem) else 1
-        size = _BLOCK_WORK // max(1, (weights + 30) * problem.batch_rows * problem.update_count)
+        work = max(_BLOCK_WORK, _MOMENT_WORK * len(self.request.moments) if self.request else 0)
+        size = work // max(1, (weights + 30) * problem.batch_rows * problem.update_count)
         if lanes > 1:  # room to pack the running members together as others stop
             size = max(size, min(total // 16, 8 * lanes))
         return _even_share(total, min(size, _BLOCK_NUMBERS // numbers), lanes)
