@@ -79,13 +79,13 @@ def error_of(answers, truth, classes):
 
 
 def measure(frame, target, classes, seed):
-    """Each model's error on a held-out quarter, and its seconds to fit and predict."""
+    """Each model's error on a held-out quarter, and its CPU seconds to fit and predict."""
     x, test_x, y, test_y = split(frame, target, classes, seed)
     for name, model in models(classes, x).items():
-        started = time.perf_counter()
+        started = time.process_time()
         with warnings.catch_warnings(action="ignore"):
             error = error_of(model.fit(x, y).predict(test_x), test_y, classes)
-        yield {"model": name, "seed": seed, "error": error, "seconds": time.perf_counter() - started}
+        yield {"model": name, "seed": seed, "error": error, "seconds": time.process_time() - started}
 
 
 def tables(options):
@@ -112,5 +112,5 @@ def tables(options):
     worst = [(errors["retroprop"] / errors[name]).max() for name in errors]
     limits = [1.15 if name == "RealMLP" else None for name in errors]
     table.row("ours over theirs, at worst", *map(partial(ratio, at_most=True), worst, limits))
-    table.row("seconds for all tables, with an empty cache", *seconds.iloc[0])
-    table.row("seconds for all tables, later splits", *seconds.iloc[1:].mean())
+    table.row("CPU seconds for all tables, with an empty cache", *seconds.iloc[0])
+    table.row("CPU seconds for all tables, later splits", *seconds.iloc[1:].mean())
