@@ -144,3 +144,26 @@ def test_a_modules_run_of_version_2_resumes_with_its_buffers_and_dropout():
     whole = rp.train(module(0), X, Y, epochs=8, batch_size=4, momentum=0.5, engine="matrix")
     torch.testing.assert_close(resumed.net.state_dict(), whole.net.state_dict(), rtol=0, atol=1e-12)
     assert resumed.losses == pytest.approx(whole.losses, rel=1e-9)
+
+
+def fresh_rows(rows):
+    x = torch.randn(rows, 2, dtype=torch.float64)
+    return x, x.prod(1, keepdim=True).sigmoid()
+
+
+RECORDED = {"lr": {"layers.0": 0.5, "": 0.1}, "feedback": "random", "l1": 0.001, "steps_per_epoch": 4}
+
+
+def test_a_run_of_version_2_resumes_with_its_history_its_feedback_and_its_sources_rows():
+    run, record = rp.load(VERSION_2 / "recorded-run.safetensors"), {"record": ["angle", "weights"], "at": [0, 5, 20]}
+    resumed = rp.train(run.net, fresh_rows, updates=10, resume=run, **record)
+    whole = rp.train(mlp([2, 3, 1]), fresh_rows, updates=20, **RECORDED, **record)
+    for name in ("layers.0.weight", "layers.1.bias"):
+        torch.testing.assert_close(resumed.history[name], whole.history[name], rtol=0, atol=1e-12)
+    assert resumed.history["angle"].shape == (3, 1)
+
+
+@pytest.mark.parametrize("name", ["fitted", "book-recipe"])
+def test_the_fit_commands_models_of_version_2(name):
+    answers = rp.load(VERSION_2 / f"{name}.safetensors").predict(pd.DataFrame({"a": [1.5, 7.0], "b": [2.0, 0.5]}))
+    assert np.ravel(answers) == pytest.approx(expected_of(VERSION_2)[name], rel=1e-5)

@@ -106,7 +106,8 @@ class Run:
             if self.measured or not self.epochs
             else f"a running loss of {self.losses[-1]:.4g}"
         )
-        length = f"{self.epochs:,} epochs" if self.recipe.updates is None else f"{self.updates:,} updates"
+        count, unit = (self.epochs, "epoch") if self.recipe.updates is None else (self.updates, "update")
+        length = f"{count:,} {unit}{'s' * (count != 1)}"
         return f"{verb} after {length}, at {loss}.{best}"
 
     _repr_html_ = repr_html
