@@ -1,7 +1,6 @@
 """The GPU's kernels. Their LLVM text runs on the make-believe driver, and NVIDIA's own assembler takes their PTX."""
 
 import time
-from contextlib import nullcontext
 from functools import partial
 
 import numpy as np
@@ -18,7 +17,10 @@ from tests.devices.scenarios import module, wave
 from tests.layers.cases import CASES, LAYERS, assert_same, built, plain_loop
 
 needs_the_extra = pytest.mark.skipif(not ptx.has_cuda_extra(), reason="needs the cuda extra")
-WORLDS = [pytest.param(make_believe, id="cuda"), pytest.param(nullcontext, id="real_cuda", marks=pytest.mark.gpu)]
+WORLDS = [  # as the default device, since some layers make their own masks
+    pytest.param(partial(make_believe, is_default=True), id="cuda"),
+    pytest.param(partial(torch.device, "cuda"), id="real_cuda", marks=pytest.mark.gpu),
+]
 XOR = x, y = rp.datasets.xor()
 MOST_SECONDS = 10  # of CPU time, from LLVM's text to PTX
 COMMON_LAYERS = ("dense", "layer norm", "embedding", "conv2d", "max pool 2d", "GRU cell", "causal attention")
@@ -34,22 +36,15 @@ def odd(s):
 SWEEPS = {
     "members that stop": {"sizes": [2, 2, 1], "lr": [0.5, 2], "target_loss": 0.13, "seeds": range(40), "epochs": 30},
     "classes": {
-        "sizes": [2, 3, 2],
-        "activation": "gelu",
-        "output": "softmax",
-        "loss": "cross_entropy",
-        "optimizer": "adam",
-        "lr": 0.1,
-    }
-    | {"batch_size": 3, "validation_masks": np.eye(4)[:3], "patience": 1, "dtype": torch.float32},
+        **{"sizes": [2, 3, 2], "activation": "gelu", "output": "softmax", "loss": "cross_entropy", "optimizer": "adam"},
+        **{"lr": 0.1, "batch_size": 3, "validation_masks": np.eye(4)[:3], "patience": 1, "dtype": torch.float32},
+    },
     "odd operations": {
-        "sizes": [2, 3, 1],
-        "activation": rp.Activation(odd, lambda s, a: 1.0),
-        "row_weights": [1, 0, 2, 1],
-    }
-    | {"momentum": 0.5, "shuffle_seed": 3, "validation": (x[:3], y[:3])},
+        **{"sizes": [2, 3, 1], "activation": rp.Activation(odd, lambda s, a: 1.0), "row_weights": [1, 0, 2, 1]},
+        **{"momentum": 0.5, "shuffle_seed": 3, "validation": (x[:3], y[:3])},
+    },
     "a wide net": {"sizes": [2, 400, 1], "lr": 0.01, "seeds": range(33)},
-    "dropout": {"sizes": partial(module, "cpu"), "batch_size": 3, "momentum": 0.5, "lr": 0.05},
+    "dropout": {"sizes": module, "batch_size": 3, "momentum": 0.5, "lr": 0.05},
     "a source": {
         "sizes": [2, 3, 1],
         "x": wave,
@@ -126,7 +121,8 @@ def layers():
 def test_each_kind_of_layer_trains_as_in_torch_and_compiles_to_ptx(name, world, texts):
     net, x, y = built(CASES[name], rows=4)
     expected, losses = plain_loop(net, x, y, 2, batch=2)
-    method = ("delta", "autograd")[list(LAYERS).index(name) % 2]
+    # The ways take turns. The tape copies an overwritten tensor at a level that the make-believe GPU cannot see.
+    method = "autograd" if list(LAYERS).index(name) % 2 or "in place" in name else "delta"
     with world():
         run = rp.train(net.cuda(), x, y, method=method, engine="cuda", epochs=2, batch_size=2, lr=0.05, shuffle=False)
         assert_same([part.cpu() for part in net.parameters()], list(expected.parameters()), 1e-9)
@@ -138,9 +134,9 @@ def test_memory_that_a_thread_cannot_hold_is_shared_out_among_the_threads(texts,
     monkeypatch.setattr(cuda, "_LOCAL_BYTES", 0)
     options = {"seeds": range(70), "epochs": 2, "batch_size": 3, "lr": 0.05, "dtype": torch.float64}
     with make_believe():
-        found = rp.sweep(partial(module, "cpu"), *XOR, device="cuda", **options)
+        found = rp.sweep(module, *XOR, device="cuda", **options)
     assert found.engine == "cuda"
-    assert_same(found.weights, rp.sweep(partial(module, "cpu"), *XOR, **options).weights)
+    assert_same(found.weights, rp.sweep(module, *XOR, **options).weights)
 
 
 @needs_the_extra

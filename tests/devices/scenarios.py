@@ -33,13 +33,13 @@ def seeded(build, device):
         return build().to(device)
 
 
-def module(device):
-    layers = (nn.Linear(2, 4), nn.LayerNorm(4), nn.Tanh(), nn.Dropout(0.2), nn.Linear(4, 1))
-    return nn.Sequential(*layers).to(device)
+def module():
+    with torch.device("cpu"):  # whose generator gives the same start on every machine
+        return nn.Sequential(nn.Linear(2, 4), nn.LayerNorm(4), nn.Tanh(), nn.Dropout(0.2), nn.Linear(4, 1))
 
 
 def own_module(device):
-    return seeded(lambda: module("cpu"), device)
+    return seeded(module, device)
 
 
 def ending(run):
@@ -285,12 +285,8 @@ def sweeps_with_own_rows(device, folder):
 
 @scenario
 def sweeps_of_modules(device, folder):
-    def build():
-        with torch.device("cpu"):
-            return module("cpu")
-
     options = {"seeds": range(3), "epochs": 2, "batch_size": 5, "lr": 0.05, "device": device}
-    return [table_of(rp.sweep(build, X, Y, engine=engine, **options)) for engine in (None, "matrix")]
+    return [table_of(rp.sweep(module, X, Y, engine=engine, **options)) for engine in (None, "matrix")]
 
 
 @scenario
