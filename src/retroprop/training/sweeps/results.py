@@ -3,11 +3,12 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
-import torch
 from torch import Tensor
 
+from retroprop.training.records.recorder import by_name
 from retroprop.training.sweeps.blocks import HISTORY, Halt, Outcome
 from retroprop.training.sweeps.grid import Grid
 
@@ -72,17 +73,18 @@ class Results:
             found[name] = whole = parts[0].new_full((len(self.grid), *shape), math.nan)
             for members, own in zip(self.grid.members_of_kinds(), by_kind, strict=True):
                 if name in own:
-                    whole.numpy()[members, *map(slice, own[name].shape[1:])] = own[name].numpy()
+                    place: Any = members, *map(slice, own[name].shape[1:])
+                    whole.numpy()[place] = own[name].numpy()
         return found
 
     def records(self) -> dict[str, Tensor]:
         """A block that never started has NaN."""
-        by_kind: list[dict[str, Tensor]] = [{} for _ in self.arrays]
+        by_kind: list[dict[str, np.ndarray]] = [{} for _ in self.arrays]
         for (kind, name), filled in self._filled.items():
             if name.startswith(HISTORY):
                 self.arrays[kind][name][~filled] = np.nan
-                by_kind[kind][name.removeprefix(HISTORY)] = torch.from_numpy(self.arrays[kind][name])
-        return self.stacked(by_kind)
+                by_kind[kind][name.removeprefix(HISTORY)] = self.arrays[kind][name]
+        return self.stacked([by_name(own, kind.problem) for own, kind in zip(by_kind, self.grid.kinds, strict=True)])
 
     def quantile_curves(self, quantiles: Sequence[float]) -> dict[int, np.ndarray]:
         """By the number of the setting."""
