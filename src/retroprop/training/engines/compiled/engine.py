@@ -45,6 +45,7 @@ class CompiledEngine(Engine):
         self._state = state = state.padded(self.lanes)
         self._batches: Batches | None = None
         feedback = draw_feedback(problem.config.feedback, problem.architecture, state.shuffle_seeds, state.weights)
+        self._arguments: dict[str, Any]
         self._arguments = arguments = self.batching._asdict() | {
             "state": launch.packed([state.weights, *state.optimizer_state.unbind(1), state.kept], feedback),
             "counters": launch.contiguous_lanes(state.table),

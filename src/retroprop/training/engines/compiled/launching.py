@@ -116,7 +116,7 @@ class Launcher:
         """On the kernel's device. CUDA takes the numbers at once, and the host need not wait for them to arrive."""
         if self.device.type == "cpu" or not isinstance(array, np.ndarray):
             return array
-        return torch.from_numpy(np.require(array, requirements="CW")).to(self.device, non_blocking=True)
+        return torch.from_numpy(np.require(array, requirements=["C", "W"])).to(self.device, non_blocking=True)
 
     def to_lanes(self, table: Any) -> Any:
         """A view of [members, entries] as [blocks, entries, lanes]."""
