@@ -148,7 +148,7 @@ def test_a_modules_run_of_version_2_resumes_with_its_buffers_and_dropout():
 
 def fresh_rows(rows):
     x = torch.randn(rows, 2, dtype=torch.float64)
-    return x, x.prod(1, keepdim=True).sigmoid()
+    return x, (x[:, :1] * x[:, 1:]).sigmoid()
 
 
 RECORDED = {"lr": {"layers.0": 0.5, "": 0.1}, "feedback": "random", "l1": 0.001, "steps_per_epoch": 4}
