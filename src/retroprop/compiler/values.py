@@ -7,7 +7,7 @@ serves the CPU's vector lanes and a GPU's threads.
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -267,9 +267,9 @@ class Machine(ABC):
     def local(self, kind: str, entries: int, lanes: int) -> Array:
         """Zeroed memory of the thread's own."""
 
+    @abstractmethod
     def workspace(self, kind: str, entries: int, lanes: int, shared: bool = False) -> Array:
         """Memory of any size, which starts as zeros. It is the thread's own, unless a team `shared` it."""
-        return self.local(kind, entries, lanes)
 
     @abstractmethod
     def blocks(self) -> Iterator[Any]:
@@ -287,13 +287,13 @@ class Machine(ABC):
         """For each of the thread's lanes, its own number of the entry at its own place."""
         return array.load(places[0])
 
+    @abstractmethod
     def rebased(self, array: Array) -> Array:
         """The same memory, perhaps under a handle that needs no offset."""
-        return array
 
+    @abstractmethod
     def routine(self) -> AbstractContextManager:
         """What is written inside may be compiled apart, and only once if the same code stands again."""
-        return nullcontext()
 
     # The rest matter only where values are wider than one number, or threads share the work.
 
