@@ -115,6 +115,14 @@ def test_a_source_is_learned_resumed_and_stopped_at_its_target():
     assert torch.equal(stream, torch.get_rng_state())
 
 
+def test_a_sweep_on_a_source_is_resumed_with_its_rows():
+    options = {"seeds": range(3), "momentum": 0.5, "lr": 0.02}
+    whole, part = (rp.sweep(mlp(), drifting, updates=count, **options) for count in (1500, 1007))
+    torch.testing.assert_close(
+        rp.sweep(mlp(), drifting, resume=part, updates=493).weights, whole.weights, rtol=0, atol=0
+    )
+
+
 def test_a_source_may_give_class_numbers_and_whole_inputs():
     def labelled(rows):
         x = torch.randn(rows, 5, dtype=torch.float64)

@@ -5,13 +5,11 @@ import warnings
 from collections.abc import Sequence
 from dataclasses import replace
 from itertools import product
-from numbers import Integral
 from typing import Any
 
 import numpy as np
 import psutil
-import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from retroprop.api.sweep_axes import (
     axis_values,
@@ -23,22 +21,18 @@ from retroprop.api.sweep_axes import (
     take_axes,
     told_apart,
 )
+from retroprop.api.sweep_replicates import EACH_ITS_OWN, replicates_of, seed_array, with_seed_arrays
 from retroprop.api.sweep_shapes import Shape, problem_of
 from retroprop.networks.initialisation import check_init, checked_seed
-from retroprop.networks.inputs import as_tensor, check_unmasked
-from retroprop.networks.inspection import inspect
-from retroprop.training.data import checked_row_weights
 from retroprop.training.engines.choice import choose_engine
 from retroprop.training.engines.compiled.engine import CompiledEngine
 from retroprop.training.problem import Data, Problem
 from retroprop.training.records.request import Request
 from retroprop.training.streams.given import Given, OwnTables
 from retroprop.training.sweeps.blocks import Place
-from retroprop.training.sweeps.grid import Grid, Replicates, Setting, bytes_needed
+from retroprop.training.sweeps.grid import Grid, Setting, bytes_needed
 
 MOST_SETTINGS = 250_000
-_CPU = torch.device("cpu")
-_EACH_ITS_OWN = object()
 
 
 def make_grid(
@@ -57,8 +51,8 @@ def make_grid(
     """
     inits, scales = _initialisations(shapes, init, init_scale, own["starts"] is not None)
     options = dict(options)
-    shuffle_seeds = options.pop("shuffle_seed", _EACH_ITS_OWN)
-    if shuffle_seeds is not _EACH_ITS_OWN and np.ndim(shuffle_seeds) == 0:
+    shuffle_seeds = options.pop("shuffle_seed", EACH_ITS_OWN)
+    if shuffle_seeds is not EACH_ITS_OWN and np.ndim(shuffle_seeds) == 0:
         options["shuffle_seed"] = checked_seed(shuffle_seeds, "shuffle_seed")
         shuffle_seeds = [options["shuffle_seed"]]
     axes = take_axes(options)
@@ -82,17 +76,17 @@ def make_grid(
                 data = shared.get(key, given).data(shape.checker(config.loss, like), config, place.updates)
                 if shape.architecture and type(given) is Given:  # so that shapes share one copy
                     shared[key] = Given(*data.training, data.validation)
-                replicates = replicates or _replicates(shapes, data, shuffle_seeds, **own)
+                replicates = replicates or replicates_of(shapes, data, shuffle_seeds, **own)
                 checked[key] = data._replace(row_weights=replicates.row_weights, held_out=replicates.held_out)
             assert replicates
             if not problems:
                 _check_memory([shape.weight_count], replicates.size, like)
-                shape = shape.with_starts(_seed_array(replicates.seeds, "seeds")) if shape.origin.factory else shape
+                shape = shape.with_starts(seed_array(replicates.seeds, "seeds")) if shape.origin.factory else shape
             data = checked[key]
             config = config.spanning(data.epoch_rows, place.epoch)
             if (kind := (kind_of(config), init_label)) not in problems:
                 problem = problem_of(shape, config, data, like)
-                own_orders = problem.population and (shuffle_seeds is _EACH_ITS_OWN or len(shuffle_seeds) > 1)
+                own_orders = problem.population and (shuffle_seeds is EACH_ITS_OWN or len(shuffle_seeds) > 1)
                 problems[kind] = _as_it_compiles(replace(problem, own_orders=own_orders), data)
                 own_rows |= {problems[kind]: data} if data.own_training else {}
             labels = shape_labels | labels | ({"init": init_label} if is_axis(init) else {})
@@ -101,7 +95,7 @@ def make_grid(
     assert replicates
     kept = [s.problem.weight_count * (1 + s.config.rule.memory + s.config.keeps_best) for s in settings]
     _check_memory(kept, replicates.size, like)
-    replicates = _with_seed_arrays(replicates, bool(own_rows))
+    replicates = with_seed_arrays(replicates, bool(own_rows))
     return Grid(settings, replicates, data, own_rows=own_rows)
 
 
@@ -172,99 +166,6 @@ def _labels(shapes: list[Shape]) -> list[dict[str, str]]:
         {"layers": group, "activation": name} if shape.architecture else {"layers": name, "activation": group}
         for shape, (group, _), name in zip(shapes, pairs, told_apart(pairs), strict=True)
     ]
-
-
-def _replicates(
-    shapes: list[Shape],
-    data: Data,
-    shuffle_seeds: Any,
-    seeds: Any,
-    starts: Any,
-    row_weights: Any,
-    validation_masks: Any,
-) -> Replicates:
-    rows = len(data.training.x)
-    row_weights = checked_row_weights(row_weights, rows, per_member=True)
-    parts = {"starts": _starts(starts, shapes), "row_weights": row_weights}
-    parts["validation_masks"] = _masks(validation_masks, data)
-    lengths = {name: len(part) for name, part in parts.items() if part is not None}
-    lengths |= {} if shuffle_seeds is _EACH_ITS_OWN else {"shuffle_seed": len(shuffle_seeds)}
-    lengths |= {"tables": len(data.own_training.x)} if data.own_training else {}
-    if seeds is None:
-        seeds = range(max(lengths.values(), default=1))
-    elif isinstance(seeds, Integral):
-        raise ValueError(f"seeds is a list or a range, such as range({seeds}) or [{seeds}]")
-    elif not hasattr(seeds, "__len__"):
-        seeds = list(seeds)
-    lengths["seeds"] = len(seeds)
-    count = max(lengths.values())
-    if not all(length in (1, count) and length for length in lengths.values()):
-        raise ValueError(f"a replicate takes one entry from each of these, so they need one length above 0: {lengths}")
-    held_out = parts["validation_masks"]
-    if held_out is not None:
-        weights = torch.ones(1, rows, device=_CPU) if row_weights is None else row_weights
-        if not ((weights * held_out).any(1) & (weights * ~held_out).any(1)).all():
-            raise ValueError("each validation mask must leave some weight on both sides, to train and to validate")
-    return Replicates(count, seeds, shuffle_seeds, *parts.values())
-
-
-def _starts(starts: Any, shapes: list[Shape]) -> Tensor | None:
-    if starts is None:
-        return None
-    if isinstance(starts, nn.Module):
-        starts = [starts]
-    if isinstance(starts, list | tuple) and starts and isinstance(starts[0], nn.Module):
-        networks = [inspect(net) for net in starts]
-        for network in networks if not shapes[0].network else ():
-            network.require_plain("starts=", remedy="; give the weights themselves")
-        starts = [network.read().cpu().numpy() for network in networks]
-    keeps_dtype = str(getattr(starts, "dtype", "")).endswith("float32")  # a million starts need no wider copy
-    starts = torch.atleast_2d(
-        as_tensor(starts, torch.float32 if keeps_dtype else torch.float64, _CPU, "starts").detach()
-    )
-    for shape in shapes:
-        if starts.shape[1:] != (shape.weight_count,):
-            wanted = f"a {shape.labels[0]} net needs (replicates, {shape.weight_count})"
-            raise ValueError(f"starts has shape {tuple(starts.shape)}, but {wanted}")
-    if not starts.isfinite().all():
-        raise ValueError("starts holds NaN or infinity")
-    return starts
-
-
-def _masks(masks: Any, data: Data) -> Tensor | None:
-    if masks is None:
-        return None
-    if data.validation:
-        raise ValueError("give validation= or validation_masks=, not both")
-    masks, rows = (torch.atleast_2d(as_tensor(masks, torch.float32, _CPU, "validation_masks")), len(data.training.x))
-    if masks.shape[1:] != (rows,) or not ((masks == 0) | (masks == 1)).all():
-        raise ValueError(
-            f"validation_masks must be True or False, in shape (replicates, {rows}), not {tuple(masks.shape)}"
-        )
-    return masks == 1
-
-
-def _with_seed_arrays(replicates: Replicates, own_tables: bool) -> Replicates:
-    """By default a replicate's order of rows follows from its seed, and from its number too if seeds repeat."""
-    seeds = _seed_array(replicates.seeds, "seeds")
-    is_range = isinstance(replicates.seeds, range)
-    repeats = len(seeds) < replicates.size or not (is_range or len(np.unique(seeds)) == len(seeds))
-    if replicates.shuffle_seeds is not _EACH_ITS_OWN:
-        shuffle_seeds = _seed_array(replicates.shuffle_seeds, "shuffle_seed")
-        repeats = repeats and np.unique(np.broadcast_arrays(seeds, shuffle_seeds), axis=1).shape[1] < replicates.size
-    else:
-        shuffle_seeds = seeds ^ np.arange(replicates.size) << 32 if repeats else seeds
-    if repeats and not own_tables and all(part is None or len(part) == 1 for part in replicates[3:]):
-        raise ValueError("seeds repeats a seed, and the same net must not count twice; shuffle_seed takes a list too")
-    return replicates._replace(seeds=seeds, shuffle_seeds=shuffle_seeds)
-
-
-def _seed_array(seeds: Any, name: str) -> np.ndarray:
-    check_unmasked(seeds, name)
-    array = np.arange(seeds.start, seeds.stop, seeds.step) if isinstance(seeds, range) else np.asarray(seeds)
-    if array.ndim != 1 or array.dtype.kind not in "iu" or array.min() < 0 or array.max() >= 2**63:
-        raise ValueError(f"{name} must be whole numbers from 0 to 2**63 - 1")
-    return array.astype(np.int64, copy=False)
 
 
 def _check_memory(settings: list[int], replicates: int, like: Tensor) -> None:

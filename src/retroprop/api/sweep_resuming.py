@@ -1,14 +1,29 @@
 """Going on from an earlier sweep."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
+from retroprop.api.sweep_axes import values_of
 from retroprop.training import resuming
 from retroprop.training.sweeps.blocks import HISTORY, Place
 from retroprop.training.sweeps.continuing import Earlier
 from retroprop.training.sweeps.grid import Grid, Setting
 from retroprop.training.sweeps.results import Results
+
+_LENGTHS = {"epochs", "updates"}
+
+
+def kept_options(earlier: dict[str, Any], grid: Grid, given: dict[str, Any]) -> dict[str, Any]:
+    """Those of the earlier call that hold for a call with the `given` ones."""
+    if "schedule" not in given and any(isinstance(own, str) for own in values_of(earlier.get("schedule"), "schedule")):
+        raise ValueError("this sweep's schedule spanned its own epochs; to go on, give schedule= again, or None")
+    replaced = _LENGTHS if given.keys() & _LENGTHS else set()
+    kept = {name: value for name, value in earlier.items() if name not in replaced}
+    if steps := [kind.config.steps_per_epoch for kind in grid.kinds if kind.config.steps_per_epoch]:
+        kept.setdefault("steps_per_epoch", min(steps))  # its default would follow the new length
+    return kept
 
 
 def places_after(results: Results) -> list[Place]:

@@ -7,10 +7,9 @@ from typing import Any
 import torch
 from torch import nn
 
-from retroprop.api.sweep_axes import values_of
 from retroprop.api.sweep_options import make_grid, with_records
 from retroprop.api.sweep_result import SweepResult
-from retroprop.api.sweep_resuming import going_on, places_after
+from retroprop.api.sweep_resuming import going_on, kept_options, places_after
 from retroprop.api.sweep_shapes import listed_nets, net_shapes
 from retroprop.networks.inputs import checked_device, checked_dtype
 from retroprop.reports.progress import Bars, wants_progress
@@ -79,7 +78,8 @@ def sweep(
     named = {"activation": activation, "output": output, "bias": bias, "init": init, "init_scale": init_scale}
     named |= {"seeds": seeds, "starts": starts, "row_weights": row_weights, "validation_masks": validation_masks}
     named |= {"validation": validation, "own_tables": own_tables, "dtype": dtype, "device": device}
-    recipe = _with_earlier({name: value for name, value in named.items() if value is not None} | recipe, resume)
+    recipe |= {name: value for name, value in named.items() if value is not None}
+    recipe = kept_options(resume._call, resume._grid, recipe) | recipe if resume else recipe
     call, chosen = dict(recipe), {name: recipe.pop(name, _DEFAULTS.get(name)) for name in named}
     dtype, device = chosen["dtype"], chosen["device"]
     shapes = net_shapes(sizes, chosen["activation"], chosen["output"], chosen["bias"], dtype, device)
@@ -99,21 +99,6 @@ def sweep(
     if "shuffle_seed" in call and call["shuffle_seed"] is None:  # it was drawn afresh
         call["shuffle_seed"] = grid.settings[0].config.shuffle_seed
     return run_sweep(grid, n_jobs, log_dir, progress, scheduler, folder, call, history)
-
-
-def _with_earlier(options: dict[str, Any], earlier: SweepResult | None) -> dict[str, Any]:
-    if not earlier:
-        return options
-    kept = dict(earlier._call)
-    if "schedule" not in options and any(isinstance(s, str) for s in values_of(kept.get("schedule"), "schedule")):
-        raise ValueError("this sweep's schedule spanned its own epochs; to go on, give schedule= again, or None")
-    for name in ("epochs", "updates") if options.keys() & {"epochs", "updates"} else ():
-        kept.pop(name, None)
-    if "updates" in earlier._call and (steps := {kind.config.steps_per_epoch for kind in earlier._grid.kinds}) != {
-        None
-    }:
-        kept.setdefault("steps_per_epoch", min(filter(None, steps)))
-    return kept | options
 
 
 def run_sweep(
