@@ -84,6 +84,7 @@ EDITS = [zero_a_neuron, edit_last, freeze, freeze_for_a_while, swap_the_data]
 EDITS += [prune_twice, prune_last, prune_and_release, edit_a_mask]
 
 
+@pytest.mark.slow
 @engines
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edit_of_the_net(engine, edit):

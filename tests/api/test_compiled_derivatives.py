@@ -50,6 +50,7 @@ def assert_like_eager(launches):
     return check
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", FUNCTIONS)
 @pytest.mark.parametrize(
     ("sizes", "method", "dtype"),
@@ -103,6 +104,7 @@ class Tagger(nn.Module):
         return self.body(tokens)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("method", "dtype"), [("delta", torch.float64), ("autograd", torch.float32)])
 @pytest.mark.parametrize("function", FUNCTIONS[:3])
 def test_a_module(function, method, dtype, assert_like_eager):
@@ -122,6 +124,7 @@ def test_class_numbers_and_arrays(function, assert_like_eager):
         tensors_of(function, net, X, labels + 1, 0, loss="cross_entropy")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("function", FUNCTIONS)
 def test_it_follows_the_net_and_still_checks_the_rows(function, assert_like_eager):
     assert_like_eager(function, net := mlp([3, 4, 2]))

@@ -88,7 +88,7 @@ def test_a_sweep_counts_only_the_blocks_that_ended(engine, press_after, monkeypa
     monkeypatch.setattr(Grid, "_block_size", lambda *_: 4)
     options = {"seeds": range(6), "lr": [1, 2], "epochs": 3, "target_loss": 0.128, "n_jobs": 1, **on(engine)}
     whole = rp.sweep(mlp(SIZES), X, Y, **options)
-    press_after(4)  # in the second block
+    press_after(1)  # in the second block
     result = interrupted(rp.sweep, mlp(SIZES), X, Y, folder=tmp_path / "blocks", log_dir=tmp_path, **options)
     assert set(result.table["status"][8:]) == {"interrupted"}
     assert result.table["loss"][8:].isna().all()
@@ -114,17 +114,18 @@ def test_an_estimator_stays_as_it_was(press_after):
     x, y = (part.numpy() for part in rows([3, 1], 30))
     model = rp.Regressor((4,), epochs=5, random_state=0).fit(x, y)
     before = model.predict(x)
-    press_after(1)
+    press_after(0)
     interrupted(model.fit, x, -y)
     assert np.array_equal(model.predict(x), before)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("command", ["sweep xor --seeds 8 --epochs 50", "fit rows.csv --target y --epochs 50"])
 def test_a_command_exits_with_130_and_replaces_no_file(command, press_after, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     pd.DataFrame(rows([2, 1], 30)[0].numpy(), columns=["x", "y"]).to_csv("rows.csv", index=False)
     rp.save(mlp(SIZES), out := tmp_path / "out")
     before = out.read_bytes()
-    press_after(1)
+    press_after(0)
     assert CliRunner().invoke(app, [*command.split(), "--out", "out"]).exit_code == 130
     assert out.read_bytes() == before

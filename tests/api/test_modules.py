@@ -158,6 +158,7 @@ def test_compare_finds_no_gap_and_leaves_the_module_alone(build):
     assert_same(net, built(build))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("build", "engine"),
     [(dropping, "kernel"), (dense, "kernel"), (pruned, "kernel"), (Projected, "kernel"), (normed, "eager")],

@@ -58,6 +58,7 @@ class Gated(nn.Module):
         return torch.tanh(SHARPNESS * self.body(x)) * self.gains[0] + self.offset
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("method", ["delta", "autograd"])
 @pytest.mark.parametrize("sizes", [[1, 1], [3, 4, 2], [37, 150, 9, 5]], ids=str)
 def test_any_number_of_rows(sizes, method):

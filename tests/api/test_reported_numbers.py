@@ -65,6 +65,7 @@ def test_a_flattering_running_loss_does_not_count_as_converged(engine, patient):
     assert result.success()["successes"][0] == 0
 
 
+@pytest.mark.slow
 @engines
 def test_a_converged_run_keeps_its_weights_despite_patience(engine):
     x, y = XOR
@@ -123,6 +124,7 @@ def test_losses_are_measured_in_eval_mode(engine):
     assert (run.training_losses[-1], run.validation_losses[-1]) == pytest.approx(expected, rel=1e-12)
 
 
+@pytest.mark.slow
 @learners
 def test_a_sweeps_table_is_measured_on_all_of_each_members_rows(learner):
     x, y = rows(SIZES, 9000)
@@ -137,6 +139,7 @@ def test_a_sweeps_table_is_measured_on_all_of_each_members_rows(learner):
     assert result.best(1).index[0] == result.table["validation_loss"].idxmin()
 
 
+@pytest.mark.slow
 @engines
 @pytest.mark.parametrize("output", ["sigmoid", "softmax", "identity"])
 def test_a_sweeps_accuracy_counts_every_row(engine, output):
@@ -161,6 +164,7 @@ def test_formulas_of_one_name_stay_apart():
     assert rates["rate"][0] > 0.5 > rates["rate"][1:].max()
 
 
+@pytest.mark.slow
 @engines
 def test_seeds_give_honest_error_bars(engine):
     x, noise = rows([5, 1], 100)[0], rows([1, 1], 100, seed=1)[0]

@@ -42,6 +42,7 @@ def test_a_member_equals_its_own_run(engine, sizes):
         assert row.r2 == pytest.approx((1 - ((run.net(X) - Y) ** 2).mean(0) / Y.var(0, correction=0)).mean().item())
 
 
+@pytest.mark.slow
 def test_a_grid_of_shapes_activations_optimizers_and_ways():
     axes = {"activation": ["tanh", "relu"], "optimizer": ["sgd", "adam", "lm"], "method": ["delta", "autograd"]}
     result = sweep([NARROW, [3, 2, 2, 2]], momentum=[0, 0.5], lr=0.01, epochs=2, engine=None, **axes)
@@ -74,6 +75,7 @@ def test_a_diverged_member_is_flagged_and_changes_no_other(engine):
     assert mixed.best(2).index.tolist() == [0]
 
 
+@pytest.mark.slow
 @engines
 @shapes
 @pytest.mark.parametrize("batch_size", [1, None])
@@ -167,6 +169,7 @@ def test_bad_input(options, cause):
         sweep(**options)
 
 
+@pytest.mark.slow
 def test_a_killed_sweep_resumes_from_its_blocks(tmp_path, monkeypatch):
     call = "rp.sweep([2, 2, 1], *rp.datasets.xor(), seeds=range(4096), epochs=5000, n_jobs=1, folder='.')"
     with python(f"import retroprop as rp; {call}", background=True, cwd=tmp_path) as process:
@@ -185,6 +188,7 @@ def test_a_killed_sweep_resumes_from_its_blocks(tmp_path, monkeypatch):
         sweep([2, 2, 1], *XOR, folder=tmp_path, **options | {"lr": 0.2})
 
 
+@pytest.mark.slow
 def test_a_dask_cluster_with_a_users_activation_and_a_killed_worker(monkeypatch):
     distributed = pytest.importorskip("distributed")
     bent = rp.Activation(lambda s: s / (1 + s * s) ** 0.5, lambda s, a: (1 + s * s) ** -1.5, name="bent")
@@ -209,6 +213,7 @@ def test_a_dask_cluster_with_a_users_activation_and_a_killed_worker(monkeypatch)
     pd.testing.assert_frame_equal(by_address, expected, check_exact=True)
 
 
+@pytest.mark.slow
 @compiled_engines
 @pytest.mark.parametrize(
     ("sizes", "batch_size"), [([3, 7, 3], 1), ([3, 7, 3], 5), ([3, 41, 3], 37), ([9, 65, 5], 1), ([9, 33, 1], 32)]
@@ -227,6 +232,7 @@ def test_a_member_does_not_depend_on_torchs_threads_or_its_place(engine, sizes, 
     pd.testing.assert_frame_equal(results[0], results[1].sort_index(), check_exact=True)
 
 
+@pytest.mark.slow
 @engines
 def test_a_converged_perceptron_gets_every_row_right_despite_near_ties(engine):
     x, y = rp.datasets.truth_table(lambda *bits: sum(bits) > 2, inputs=5)

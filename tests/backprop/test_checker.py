@@ -155,6 +155,7 @@ def test_saturation():
         assert (report.verdict, report.ok) == ("inconclusive", False)
 
 
+@pytest.mark.slow
 def test_no_false_alarm_on_1000_correct_nets():
     draw, verdicts = np.random.default_rng(0), []
     for seed in range(1000):
@@ -177,6 +178,7 @@ def test_a_slope_of_the_wrong_shape_is_named(slope):
         rp.check_gradients(net, *rp.datasets.xor())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("output", "loss"), [*HEADS, ("identity", "binary_cross_entropy")])
 @pytest.mark.parametrize("count", [1, 2, 3, 300])
 def test_our_own_gradients_pass_as_a_hand_written_function(output, loss, count):

@@ -24,6 +24,7 @@ def test_the_list_needs_no_torch():
     assert not re.search(r"\| +(torch|pandas|matplotlib)$", done.stderr, re.MULTILINE)
 
 
+@pytest.mark.slow
 def test_the_whole_book_runs_in_order_and_ends_with_one_table(book, tmp_path):
     output = book("--epochs 1 --seeds 0").stdout
     names = [name for name, experiment in rp.book.EXPERIMENTS.items() if not experiment.on_request]

@@ -48,6 +48,7 @@ def invoke(*words):
     return CliRunner().invoke(app, words)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("words", "name", "shown"),
     [

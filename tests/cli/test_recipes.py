@@ -31,6 +31,7 @@ def test_the_books_opening_table(recipe):
     assert found.round().to_dict("list") == {"prediction_S1": [18, 21, 43], "prediction_S2": [32, 54, 19]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", ["default", "book"])
 def test_targets_of_both_kinds(recipe):
     table = pd.DataFrame({"x": X, "side": np.where(X > 40, "high", "low"), "y": 3 * X, "third": (X // 25).astype(int)})

@@ -20,6 +20,7 @@ print(run.engine, run.loss, len(written), rp.__file__)
 """
 
 
+@pytest.mark.slow
 def test_two_processes_fill_an_empty_cache_and_a_third_compiles_nothing(tmp_path):
     racing = [python(TRAIN, background=True, RETROPROP_CACHE_DIR=tmp_path) for _ in range(2)]
     first, second = (process.communicate()[0].split() for process in racing)

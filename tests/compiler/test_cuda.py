@@ -89,6 +89,7 @@ def swept(name, method, device):
     return rp.sweep(**options, method=method, device=device)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("world", WORLDS)
 @pytest.mark.parametrize("method", ["delta", "autograd"])
 @pytest.mark.parametrize("name", SWEEPS)

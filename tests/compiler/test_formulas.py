@@ -31,6 +31,7 @@ def built(monkeypatch, tmp_path):
     return texts
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("batch_size", [1, 7])
 def test_every_built_in_activation(batch_size):
     hidden = [name for name in ACTIVATIONS.entries if name != "softmax"]
@@ -58,6 +59,7 @@ FORMULAS = {
 }
 
 
+@pytest.mark.slow
 @PAIRS
 @pytest.mark.parametrize("name", FORMULAS)
 def test_a_users_activation(name, compiled, eager):
@@ -77,6 +79,7 @@ RULES = {
 }
 
 
+@pytest.mark.slow
 @PAIRS
 @pytest.mark.parametrize("batch_size", [1, 3])
 @pytest.mark.parametrize("name", RULES)

@@ -105,6 +105,7 @@ def drawn_tiling(draw):
     return Tiling(width, 1, accumulators, panel, MOST_ROWS, rows_width, unrolls)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", range(100 * ROUNDS))
 def test_a_generated_graph(number):
     draw = random.Random(f"{SEED} {number}")

@@ -196,6 +196,7 @@ def with_gradients(name, a, b):
     return {"result": result.detach(), "slope_of_a": slopes[0], "slope_of_b": slopes[1]}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CASES)
 def test_an_operation_in_every_dtype(name):
     tensors = {f"{side}_{dtype}": x for dtype in DTYPES for side, x in zip("ab", operands(name, dtype), strict=True)}

@@ -120,6 +120,7 @@ def passes(case):
     return rp.check_gradients(*built(CASES[case])).ok
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "place"), RULES)
 def test_a_slip_in_any_rule_is_caught(name, place, monkeypatch):
     assert users()[name, place], "add a case that uses this rule"

@@ -20,7 +20,7 @@ QUIET = [
 ]
 
 
-pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the path")
+pytestmark = [pytest.mark.slow, pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium on the path")]
 
 
 @contextmanager

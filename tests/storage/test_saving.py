@@ -90,6 +90,7 @@ def test_a_users_formula_is_asked_for_by_name(path):
         rp.load(path)
 
 
+@pytest.mark.slow
 def test_estimators(path):
     frame, price, label = shop(60)
     for model, x, y in (

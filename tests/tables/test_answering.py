@@ -23,6 +23,7 @@ def lone(**options):
     return rp.Regressor(epochs=2, members=2, early_stopping=False, random_state=0, **options).fit(X, Y)
 
 
+@pytest.mark.slow
 @pytest.mark.filterwarnings("error::RuntimeWarning")
 @pytest.mark.parametrize("kind", [rp.Regressor, rp.Classifier])
 def test_the_kernel_answers_as_torch_does_whatever_rows_stand_beside(kind):

@@ -29,6 +29,7 @@ def shop(count=300, seed=0):
     return frame, price, np.where(price > 450, "dear", "cheap")
 
 
+@pytest.mark.slow
 @parametrize_with_checks([rp.Classifier(), rp.Regressor()])
 def test_scikit_learns_checks(estimator, check):
     check(estimator)
@@ -109,6 +110,7 @@ def test_both_ways_and_the_log(tmp_path):
     assert (tmp_path / "sweep-2" / "best-1").is_dir()
 
 
+@pytest.mark.slow
 def test_in_a_pipeline_and_a_grid_search():
     x, y = load_wine(return_X_y=True)
     pipeline = make_pipeline(StandardScaler(), rp.Classifier(random_state=0, epochs=30))
@@ -130,6 +132,7 @@ def test_a_parabola_of_50_points():
     )
 
 
+@pytest.mark.slow
 def test_raw_wine():
     assert cross_val_score(rp.Classifier(random_state=0), *load_wine(return_X_y=True), cv=5).mean() >= 0.96
 

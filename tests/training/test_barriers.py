@@ -18,6 +18,7 @@ from tests.compiler.harness import forget_kernels
 from tests.training.differential import Case, same_bits
 from tests.training.differential_modules import ModuleCase
 
+pytestmark = pytest.mark.slow
 NORMED = rp.UpdateRule(lambda w, g, settings: w - settings.lr * g * w.norm() / g.norm())
 CASES = {
     "shared weights": (Case((120, 170, 3), 100, 40, validation="rows"), {}),

@@ -20,6 +20,7 @@ from retroprop.training.engines.compiled.plan import Schedule
 from tests.fuzzing import ROUNDS, SEED
 from tests.training.differential import ACTIVATIONS, OPTIMIZERS, Case, same_bits
 
+pytestmark = pytest.mark.slow
 REGISTERS = [(16, 12), (32, 12), (64, 24)]
 # The ranges of the layers' sizes, of the batch size and of the number of members, and what else is fixed.
 # Each region lies well inside one of the kernel's schedules; "anything" also meets their borders.

@@ -16,6 +16,7 @@ from tests.fuzzing import ROUNDS, SEED
 from tests.training.differential import OPTIMIZERS, same_bits
 from tests.training.differential_modules import LOSSES, MODULES, SMALL_TEAM_WORK, ModuleCase
 
+pytestmark = pytest.mark.slow
 SMALL, WIDE, WIDEST = [(2, 4), (3, 5), (2, 3)], [(60, 70), (90, 100), (2, 3)], [(150, 160), (200, 210), (2, 3)]
 AS_SHIPPED = {"module": "tied", "team_work": plan.MODULE_TEAM_WORK, "registers": (64, 24), "frozen": False}
 AVX2 = {"registers": (32, 12)}

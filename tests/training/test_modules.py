@@ -47,6 +47,7 @@ def trained_like_a_plain_loop(net, x, y, batch, tolerance=1e-10, **options):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ENGINES)
 @pytest.mark.parametrize("seed", range(9))
 def test_a_generated_module_trains_like_a_plain_loop(seed, engine):
@@ -63,6 +64,7 @@ def test_both_ways_see_the_same_dropout_masks(seed):
     assert (found["gain"] - undropped["gain"]).abs().max() > 1e-4
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "build",
     [
@@ -82,6 +84,7 @@ COMPILED = ["tied embedding", "pruned dense", "over all rows", "batch norm witho
 COMPILED += ["filling a tensor", "terms of a loss", "conv1d around a circle"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["kernel", "compiled"])
 @pytest.mark.parametrize("name", COMPILED)
 def test_these_are_compiled_truly(name, engine):

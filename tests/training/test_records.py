@@ -76,6 +76,7 @@ def test_each_record_is_true_of_the_net_at_its_moment_and_changes_no_bit(build, 
         )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["kernel", "matrix"])
 @pytest.mark.parametrize(("net", "build"), [([3, 4, 2], mlp), (Gated, gated)])
 def test_a_members_history_is_that_of_its_own_run(net, build, engine):

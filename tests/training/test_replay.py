@@ -46,6 +46,7 @@ def fault(monkeypatch, tmp_path):
     return Fault(monkeypatch, tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dtype", "optimizer"), [(torch.float32, "sgd"), (torch.float64, "sgd"), (torch.float32, "adam")]
 )
@@ -136,6 +137,7 @@ def calm_cases(dtype):
     }
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("dtype", DTYPES)
 @pytest.mark.parametrize("name", calm_cases(torch.float32))
 def test_rounding_raises_no_alarm(name, dtype, monkeypatch, tmp_path):

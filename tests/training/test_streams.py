@@ -276,6 +276,7 @@ class Wrapped(nn.Module):
         return self.inner(x) * 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("engine", ["kernel", "matrix"])
 @pytest.mark.parametrize("masked", [False, True])
 @pytest.mark.parametrize(
