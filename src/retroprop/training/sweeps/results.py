@@ -3,6 +3,8 @@
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -17,7 +19,6 @@ from retroprop.training.sweeps.grid import Grid
 class Results:
     grid: Grid
     columns: dict[str, np.ndarray] = field(default_factory=dict)
-    curves: dict[int, np.ndarray] = field(default_factory=dict)  # by member
     engines: set[str] = field(default_factory=set)
     notes: set[str] = field(default_factory=set)
     done: int = 0
@@ -28,6 +29,7 @@ class Results:
         self.ended = np.zeros(len(self.grid), bool)
         # For each of the grid's kinds, [its members, …] of the weights and of each of the outcomes' arrays.
         self.arrays: list[dict[str, np.ndarray]] = [{} for _ in self.grid.kinds]
+        self._curves: list[tuple[np.ndarray, np.ndarray]] = []
         self._filled: dict[tuple[int, str], np.ndarray] = {}
 
     def add(self, outcome: Outcome) -> None:
@@ -44,11 +46,17 @@ class Results:
                 self._filled[kind, name] = np.zeros(count, bool)
             arrays[name][places], self._filled[kind, name][places] = values, True
         if outcome.complete:
-            self.curves.update(zip(members[self.grid.has_curve(members)].tolist(), outcome.curves, strict=True))
+            self._curves.append((members, outcome.curves))
             self.ended[members] = True
         self.engines |= {outcome.engine} - {""}
         self.notes |= {outcome.note} - {""}
         self.done += len(members)
+
+    @cached_property
+    def curves(self) -> dict[int, np.ndarray]:
+        """By member, once the sweep is over."""
+        blocks = (zip(own[self.grid.has_curve(own)].tolist(), curves, strict=True) for own, curves in self._curves)
+        return dict(chain.from_iterable(blocks))
 
     @property
     def can_go_on(self) -> bool:

@@ -1,9 +1,11 @@
-"""Hands a sweep's blocks to joblib, and gathers what comes back."""
+"""Hands a sweep's blocks to threads or to joblib's backend, and gathers what comes back."""
 
 from collections.abc import Callable, Generator
+from concurrent.futures import FIRST_COMPLETED, ThreadPoolExecutor, wait
 from contextlib import ExitStack, closing
 from functools import partial
 from importlib.util import find_spec
+from itertools import islice
 
 import joblib
 import numpy as np
@@ -63,9 +65,33 @@ def _outcomes(
         backend, _ = joblib.parallel.get_active_backend(prefer="threads")
         gains = any(kind.frees_the_interpreter for kind in grid.kinds)
         is_safe = not any(kind.uses_the_generator for kind in grid.kinds)
-        if backend.__class__.__name__ == "ThreadingBackend" and not (gains and is_safe):
-            n_jobs = 1
+        if backend.__class__.__name__ == "ThreadingBackend":
+            threads = min(backend.effective_n_jobs(n_jobs) if gains and is_safe else 1, len(blocks))
+            yield from _on_threads(lambda members: grid.block(members).train(halt), blocks, threads, halt)
+            return
         # The block rides inside the callable: Dask scatters large arguments, and loses them with their worker.
         tasks = (joblib.delayed(partial(grid.block(members).train, halt))() for members in blocks if not halt.is_set())
         if blocks:
-            yield from joblib.Parallel(n_jobs, prefer="threads", batch_size=1, return_as="generator_unordered")(tasks)
+            yield from joblib.Parallel(n_jobs, batch_size=1, return_as="generator_unordered")(tasks)
+
+
+def _on_threads(
+    train: Callable[[np.ndarray], Outcome], blocks: list[np.ndarray], threads: int, halt: Halt
+) -> Generator[Outcome, None, None]:
+    """joblib looks for results only every 10 ms, which is longer than a short sweep."""
+    ahead = (members for members in blocks if not halt.is_set())
+    if threads <= 1:
+        yield from map(train, ahead)
+        return
+    pool = ThreadPoolExecutor(threads)
+    try:
+        running = {pool.submit(train, members) for members in islice(ahead, 2 * threads)}
+        while running:
+            done, running = wait(running, 0.1, FIRST_COMPLETED)  # on Windows, a wait for good ignores Ctrl-C
+            running |= {pool.submit(train, members) for members in islice(ahead, len(done))}
+            yield from (future.result() for future in done)
+    except BaseException:
+        halt.set()
+        raise
+    finally:
+        pool.shutdown(wait=halt.is_set())  # idle threads take milliseconds to end
