@@ -3,7 +3,7 @@
 from collections.abc import Container
 from contextlib import nullcontext, suppress
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -88,9 +88,10 @@ class Scoring(NamedTuple):
 
 def _spreads(y: np.ndarray, counted: np.ndarray) -> np.ndarray:
     """[members, outputs]: the summed squares of each member's counted targets about their mean."""
-    mask = counted[..., None]
-    varies = y.max(1, where=mask, initial=-np.inf) > y.min(1, where=mask, initial=np.inf)
-    return np.where(varies, y.var(1, where=mask) * mask.sum(1), 0)
+    y = np.ascontiguousarray(y.swapaxes(1, 2))  # NumPy sums fastest along the last axis, and without a mask
+    mask: Any = True if counted.all() else counted[:, None]
+    varies = y.max(2, where=mask, initial=-np.inf) > y.min(2, where=mask, initial=np.inf)
+    return np.where(varies, y.var(2, where=mask) * counted.sum(1, keepdims=True), 0)
 
 
 def measure(
