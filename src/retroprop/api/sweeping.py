@@ -64,7 +64,7 @@ def sweep(
     assume for three axes, x and y are [replicates, rows, …]. `record` and `at` fill `result.history`. `resume`
     goes on from an earlier result, with the options that it had, for `epochs` or `updates` more.
 
-    Blocks of members go through joblib: to `n_jobs` threads (all cores by default), to the backend that is
+    Blocks of members go to `n_jobs` threads (all cores by default), to the joblib backend that is
     selected, or to the Dask `scheduler` at that address. With a `folder`, a killed sweep resumes.
     Ctrl-C raises `rp.Interrupted`, whose `result` holds the members so far.
 
