@@ -26,6 +26,7 @@ REGIONS = {
     "online": (SMALL, (1, 1), (1, 1), (0, 0), {}),
     "rows side by side": (SMALL, (7, 7), (1, 6), (0, 0), {}),
     "vectors along the rows": (SMALL, (8, 8), (7, 7), (0, 0), {}),
+    "a short step": (SMALL, (8, 8), (7, 7), (0, 0), {"module": "tied"}),
     "long batches": (SMALL, (17, 70), (8, 16), (0, 0), {}),
     "a team": (WIDE, (33, 70), (1, 32), (0, 0), {"module": "tied"}),
     "a team on images": ([(2, 3), (8, 9), (2, 3)], (33, 70), (8, 32), (0, 0), {"module": "convolution"} | AVX2),
@@ -120,7 +121,7 @@ def test_the_regions_lie_on_both_sides_of_each_threshold():
     assert each("vectors along the rows", sizes_along_rows) == {(True, False)}
     assert each("long batches", sizes_along_rows) == {(True, True)}
     for region, expected in {
-        "vectors along the rows": (False, False),
+        "a short step": (False, False),
         "a team": (True, True),
         "a team on images": (True, True),
         "a team that sums its rows": (True, True),
