@@ -155,9 +155,10 @@ class Problem:
     def batches_per_epoch(self) -> int:
         return ceil_div(self.rows, self.batch_rows)
 
-    @property
-    def update_count(self) -> int:
-        return self.config.epochs * self.batches_per_epoch if self.config.updates is None else self.config.updates
+    def update_count(self, batch: int = 0) -> int:
+        """Of a run that starts at this batch of an epoch, which counts as the first of its `epochs`."""
+        config = self.config
+        return max(0, config.epochs * self.batches_per_epoch - batch) if config.updates is None else config.updates
 
     @property
     def draws_rows(self) -> bool:

@@ -74,11 +74,11 @@ class Trainer:
                 np.column_stack([np.full(earlier.epochs, math.nan) if c is None else c for c in curves])
             )
         self.first_epoch, self.last_epoch = run.epochs, run.epochs + config.epochs
-        end = done + self.problem.update_count - self._batch * (config.updates is None)
+        end = done + self.problem.update_count(self._batch)
         if config.updates is not None:  # a run that begins inside an epoch may touch one more
             self.course.last, self.last_epoch = end, self.last_epoch + bool(self._batch)
         run.history = earlier.history if earlier else run.history
-        self.recording = Recording(self, record, at, max(end, done))
+        self.recording = Recording(self, record, at, end)
 
     def data_for(self, network: Network) -> Data:
         """The user's rows as they are now."""

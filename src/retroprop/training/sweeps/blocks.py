@@ -70,7 +70,7 @@ class Place(NamedTuple):
     updates: int = 0
 
     def after(self, problem: Problem) -> "Place":
-        count = problem.update_count - self.batch * (problem.config.updates is None and problem.config.epochs > 0)
+        count = problem.update_count(self.batch)
         epochs, batch = divmod(self.batch + count, problem.batches_per_epoch)
         return Place(self.epoch + epochs, batch, self.updates + count)
 

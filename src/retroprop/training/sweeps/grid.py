@@ -206,7 +206,7 @@ class Grid:
             )
         lanes = 64 if is_narrow(problem) else 1
         work = max(_BLOCK_WORK, _MOMENT_WORK * len(self.request.moments) if self.request else 0)
-        size = work // max(1, (weights + 30) * problem.batch_rows * problem.update_count)
+        size = work // max(1, (weights + 30) * problem.batch_rows * problem.update_count())
         if lanes > 1:  # room to pack the running members together as others stop
             size = max(size, min(total // 16, 8 * lanes))
         return _even_share(total, min(size, _BLOCK_NUMBERS // numbers), lanes)
